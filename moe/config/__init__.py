@@ -1,0 +1,1 @@
+"""The typed schema and its checks. Plain dataclasses: nothing here imports torch or Hydra."""

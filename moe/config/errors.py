@@ -1,0 +1,34 @@
+"""The errors that commands print as plain messages, and the checks that raise them."""
+
+import math
+from collections.abc import Collection
+
+
+class UserError(ValueError):
+    """Names the key or file, the value and the remedy. Commands print it without a traceback."""
+
+
+class RankFailed(Exception):
+    """Another process ended with an error, or was killed. The message has its traceback; ours would add nothing."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def require_choice(key: str, value: str, choices: Collection[str]) -> None:
+    require(value in choices, f"{key}={value} is unknown. Choose one of: {', '.join(choices)}.")
+
+
+def require_positive(group: str, config: object, *names: str) -> None:
+    """Each named field of `config` is above 0 and finite, or None."""
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or 0 < value < math.inf, f"{group}.{name}={value} must be a finite number above 0.")
+
+
+def require_non_negative(group: str, config: object, *names: str) -> None:
+    for name in names:
+        value = getattr(config, name)
+        require(0 <= value < math.inf, f"{group}.{name}={value} must be a finite number, 0 or more.")

@@ -1,0 +1,93 @@
+"""What describes one MoE layer. conf/config.yaml explains each key."""
+
+import warnings
+from dataclasses import dataclass
+
+from moe.config.errors import require, require_choice, require_non_negative, require_positive
+
+SCORES = ("softmax", "topk_softmax", "sigmoid", "sqrtsoftplus")
+DEFAULT_LIMITS = {"clamped_swiglu": 10.0, "gpt_oss_swiglu": 7.0}
+ACTIVATIONS = ("swiglu", "geglu", "reglu", *DEFAULT_LIMITS)
+
+
+@dataclass(kw_only=True)
+class MoEConfig:
+    num_experts: int
+    num_shared: int = 0
+    activation: str = "swiglu"
+    activation_limit: float | None = None
+    linear_bias: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("moe", self, "num_experts", "activation_limit")
+        require_non_negative("moe", self, "num_shared")
+        require_choice("moe.activation", self.activation, ACTIVATIONS)
+        require(
+            self.activation_limit is None or self.activation in DEFAULT_LIMITS,
+            f"moe.activation_limit={self.activation_limit} has no effect on moe.activation={self.activation}. "
+            f"Remove it, or choose {' or '.join(DEFAULT_LIMITS)}.",
+        )
+
+
+@dataclass(kw_only=True)
+class RouterConfig:
+    score: str = "softmax"
+    renormalize: bool = True
+    scale: float = 1.0
+    logit_bias: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("router.score", self.score, SCORES)
+        require_positive("router", self, "scale")
+
+    @property
+    def weights_sum_to_one(self) -> bool:
+        """Before scaling. A softmax over the k chosen logits renormalises by its nature."""
+        return self.renormalize or self.score == "topk_softmax"
+
+
+@dataclass(kw_only=True)
+class TopKConfig:
+    k: int
+    groups: int = 1
+    keep_groups: int = 1
+    group_score_top: int = 2
+
+    def __post_init__(self) -> None:
+        require_positive("topk", self, "k", "groups", "keep_groups", "group_score_top")
+        require(
+            self.keep_groups <= self.groups,
+            f"topk.keep_groups={self.keep_groups} is more than topk.groups={self.groups}. Keep fewer, or make more.",
+        )
+
+    @property
+    def limits_groups(self) -> bool:
+        return self.keep_groups < self.groups
+
+    def check_fits(self, num_experts: int) -> None:
+        require(self.k <= num_experts, f"topk.k={self.k} is more than moe.num_experts={num_experts}. Lower topk.k.")
+        require(
+            num_experts % self.groups == 0,
+            f"topk.groups={self.groups} does not divide moe.num_experts={num_experts}. Choose a divisor.",
+        )
+        size = num_experts // self.groups
+        require(
+            self.k <= self.keep_groups * size,
+            f"topk.k={self.k} is more than the {self.keep_groups * size} experts that topk.keep_groups="
+            f"{self.keep_groups} groups of {size} hold. Lower topk.k, or keep more groups.",
+        )
+        require(
+            not self.limits_groups or self.group_score_top <= size,
+            f"topk.group_score_top={self.group_score_top} is more than the {size} in each of topk.groups="
+            f"{self.groups} groups of experts. Lower it, or make fewer groups.",
+        )
+
+
+def check_routing(num_experts: int, router: RouterConfig, topk: TopKConfig) -> None:
+    topk.check_fits(num_experts)
+    if topk.k == 1 and router.weights_sum_to_one:
+        warnings.warn(
+            "topk.k=1 with renormalised weights makes every weight constant, so the language-model loss gives the "
+            "router no gradient. Set router.renormalize=false, with a router other than topk_softmax.",
+            stacklevel=1,  # one location, so that a model of many layers warns once
+        )

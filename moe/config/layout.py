@@ -1,0 +1,57 @@
+"""How the ranks are arranged. conf/config.yaml explains each key."""
+
+from dataclasses import dataclass
+
+from moe.config.errors import require, require_choice, require_positive
+
+
+@dataclass(kw_only=True)
+class ParallelConfig:
+    fsdp: bool
+    replicate: int | None
+    ep: int | None
+    dispatcher: str
+    prefetch: bool
+    collectives: str
+
+    def __post_init__(self) -> None:
+        require_positive("parallel", self, "replicate", "ep")
+        require_choice("parallel.dispatcher", self.dispatcher, ("all_to_all", "all_gather"))
+        require_choice("parallel.collectives", self.collectives, ("auto", "gloo"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`replicate` copies of the model, each sharded over `shard` ranks, among which every `ep` divide the experts."""
+
+    replicate: int
+    shard: int
+    ep: int
+    sharded: bool
+
+    def __str__(self) -> str:
+        if not self.sharded:
+            return "one device"
+        return f"replicate {self.replicate} x shard {self.shard}, ep {self.ep}"
+
+
+def arrange(parallel: ParallelConfig, devices: int, num_nodes: int, num_experts: int) -> Layout:
+    world = devices * num_nodes
+    ranks = f"trainer.devices={devices} x trainer.num_nodes={num_nodes}"
+    replicate = parallel.replicate or max(num_nodes, 2)
+    require(
+        world % replicate == 0,
+        f"parallel.replicate={replicate} does not divide the {world} rank(s) of {ranks}. Change either.",
+    )
+    shard = world // replicate
+    ep = parallel.ep or shard
+    require(
+        shard % ep == 0,
+        f"parallel.ep={ep} does not divide the {shard} rank(s) of one copy of the model "
+        f"({ranks} / parallel.replicate={replicate}). Change parallel.ep or trainer.devices.",
+    )
+    require(
+        num_experts % ep == 0,
+        f"parallel.ep={ep} does not divide moe.num_experts={num_experts}. Set parallel.ep to a divisor.",
+    )
+    return Layout(replicate, shard, ep, sharded=parallel.fsdp or world > 1)

@@ -1,0 +1,146 @@
+"""The whole configuration of a run, and the checks that span its groups. conf/ explains each key."""
+
+from dataclasses import dataclass
+
+from moe.config.errors import require, require_choice, require_non_negative, require_positive
+from moe.config.layer import MoEConfig, RouterConfig, TopKConfig, check_routing
+from moe.config.layout import Layout, ParallelConfig, arrange
+from moe.config.model import ModelConfig
+
+SCOPES = ("micro_batch", "sequence", "global")
+LIGHTNING_PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
+
+
+@dataclass(kw_only=True)
+class BalanceConfig:
+    aux_coeff: float = 0.0
+    scope: str = "global"
+    global_counts: str = "exact"
+    z_coeff: float = 0.0
+    bias_rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        require_non_negative("balance", self, "aux_coeff", "z_coeff", "bias_rate")
+        require_choice("balance.scope", self.scope, SCOPES)
+        require_choice("balance.global_counts", self.global_counts, ("exact", "running"))
+
+
+@dataclass(kw_only=True)
+class BackendConfig:
+    name: str
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    path: str | None
+    tokenizer: str
+    seq_len: int
+    global_batch: int
+    micro_batch: int | None
+    val_fraction: float
+    max_val_tokens: int | None
+
+    def __post_init__(self) -> None:
+        require_choice("data.tokenizer", self.tokenizer, ("bytes",))
+        require_positive("data", self, "seq_len", "global_batch", "micro_batch", "max_val_tokens")
+        require(0 < self.val_fraction < 1, f"data.val_fraction={self.val_fraction} must be between 0 and 1.")
+
+
+@dataclass(kw_only=True)
+class OptimConfig:
+    name: str
+    lr: float
+    betas: list[float]
+    eps: float
+    weight_decay: float
+    clip_norm: float | None
+    warmup_steps: int
+    decay_steps: int | None
+    min_lr_ratio: float
+
+    def __post_init__(self) -> None:
+        require_choice("optim.name", self.name, ("adamw",))
+        require_positive("optim", self, "eps", "clip_norm", "decay_steps")
+        require_non_negative("optim", self, "lr", "weight_decay", "warmup_steps")
+        require(0 <= self.min_lr_ratio <= 1, f"optim.min_lr_ratio={self.min_lr_ratio} must be from 0 to 1.")
+        require(
+            len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
+            f"optim.betas={self.betas} must be two numbers, each at least 0 and below 1.",
+        )
+
+
+@dataclass(kw_only=True)
+class TrainerConfig:
+    max_steps: int
+    accelerator: str
+    devices: int
+    num_nodes: int
+    precision: str
+    log_every: int
+    val_every: int | None
+    checkpoint_every: int | None
+    keep_checkpoints: int | None
+
+    def __post_init__(self) -> None:
+        self.precision = LIGHTNING_PRECISIONS.get(self.precision, self.precision)
+        require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
+        require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda"))
+        require_positive("trainer", self, "max_steps", "devices", "num_nodes")
+        require_positive("trainer", self, "log_every", "val_every", "checkpoint_every", "keep_checkpoints")
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
+
+    def is_due(self, step: int, every: int | None) -> bool:
+        return step == self.max_steps or (every is not None and step % every == 0)
+
+
+@dataclass(kw_only=True)
+class LoggerConfig:
+    name: str
+    project: str | None = None
+    entity: str | None = None
+    run_name: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("logger.name", self.name, ("wandb", "csv", "tensorboard", "none"))
+
+
+@dataclass(kw_only=True)
+class Config:
+    seed: int
+    resume: str | None
+    moe: MoEConfig
+    router: RouterConfig
+    topk: TopKConfig
+    balance: BalanceConfig
+    model: ModelConfig
+    backend: BackendConfig
+    parallel: ParallelConfig
+    data: DataConfig
+    optim: OptimConfig
+    trainer: TrainerConfig
+    logger: LoggerConfig
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 2**63, f"seed={self.seed} must be from 0 to 2^63 - 1.")
+        check_routing(self.moe.num_experts, self.router, self.topk)
+        world, batch = self.layout.replicate * self.layout.shard, self.data.global_batch
+        require(
+            batch % world == 0,
+            f"data.global_batch={batch} does not divide among {world} ranks. Choose a multiple of {world}.",
+        )
+        require(
+            batch % (world * self.micro_batch) == 0,
+            f"data.micro_batch={self.micro_batch} does not divide the {batch // world} sequences that "
+            f"data.global_batch={batch} gives each of {world} rank(s). Choose a divisor.",
+        )
+
+    @property
+    def layout(self) -> Layout:
+        return arrange(self.parallel, self.trainer.devices, self.trainer.num_nodes, self.moe.num_experts)
+
+    @property
+    def micro_batch(self) -> int:
+        return self.data.micro_batch or self.data.global_batch // self.trainer.world_size

@@ -1,0 +1,1 @@
+"""The experts' weights, and the backends that compute with them."""

@@ -1,0 +1,77 @@
+"""What a backend is, how one is chosen, and the one way in which it is called."""
+
+import importlib
+import pkgutil
+from dataclasses import dataclass
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from moe.config.errors import UserError, require_choice
+from moe.experts import backends
+from moe.experts.activations import Activation
+from moe.experts.weights import ExpertWeights
+
+BACKENDS = tuple(module.name for module in pkgutil.iter_modules(backends.__path__))
+_PREFERRED = ("grouped_mm", "reference")
+
+
+@dataclass(frozen=True)
+class Workload:
+    device: torch.device
+    dtype: torch.dtype
+    activation: Activation
+    hidden: int
+    width: int
+
+
+class Backend(Protocol):
+    def obstacle(self, workload: Workload) -> str | None:
+        """Why this backend cannot compute the workload, as words that follow "it"; None if it can."""
+
+    def compute(
+        self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, max_slots: int | None
+    ) -> Tensor:
+        """The weighted sum [T, H] of the experts `expert_ids` [T, K] applied to `hidden` [T, H].
+
+        `hidden` and `experts` are plain tensors of one dtype, and `weights` [T, K] is at least fp32. An id at or above
+        the number of experts is a sentinel: its slot adds nothing to the output or to any gradient. `max_slots` bounds
+        the number of other slots where the caller knows it, so that buffers need not be T * K rows long.
+        """
+
+
+def load_backend(name: str) -> Backend:
+    require_choice("backend", name, BACKENDS)
+    return cast(Backend, importlib.import_module(f"{backends.__name__}.{name}"))
+
+
+def choose_backend(name: str, workload: Workload) -> tuple[str, str]:
+    """The backend that will run, and the reason. One that was asked for by name runs, or this raises."""
+    best = next(option for option in _PREFERRED if load_backend(option).obstacle(workload) is None)
+    if name == "auto":
+        return best, f"the fastest on {workload.device.type} that needs nothing beyond PyTorch"
+    if (obstacle := load_backend(name).obstacle(workload)) is not None:
+        raise UserError(f"backend={name} cannot run: it {obstacle}\nbackend={best} will run here.")
+    return name, "as asked"
+
+
+def compute_dtype(hidden: Tensor) -> torch.dtype:
+    """Autocast's dtype where it is on. It casts neither grouped products nor custom kernels, so we do."""
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+
+
+def run_experts(
+    backend: Backend,
+    hidden: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    experts: ExpertWeights,
+    max_slots: int | None = None,
+) -> Tensor:
+    """`backend.compute` for weights of any dtype and orientation, DTensors included."""
+    dtype = compute_dtype(hidden)
+    weights = weights.to(torch.promote_types(dtype, torch.float32))
+    with torch.autocast(hidden.device.type, enabled=False):
+        return backend.compute(hidden.to(dtype), expert_ids, weights, experts.prepared(dtype), max_slots)

@@ -1,0 +1,49 @@
+"""The routed experts of one layer."""
+
+import torch
+from torch import Tensor, nn
+
+from moe.config.errors import require_choice
+from moe.config.layer import MoEConfig
+from moe.experts.activations import Activation
+from moe.experts.backend import BACKENDS, Workload, choose_backend, compute_dtype, load_backend, run_experts
+from moe.experts.weights import ExpertWeights
+
+
+class Experts(nn.Module):
+    def __init__(self, hidden: int, width: int, config: MoEConfig, backend: str) -> None:
+        super().__init__()
+        require_choice("backend", backend, ("auto", *BACKENDS))
+        count = config.num_experts
+        self.hidden, self.width, self.backend = hidden, width, backend
+        self.activation = Activation(config.activation, config.activation_limit)
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * width, hidden))
+        self.down_proj = nn.Parameter(torch.empty(count, hidden, width))
+        self.gate_up_proj_bias = nn.Parameter(torch.empty(count, 2 * width)) if config.linear_bias else None
+        self.down_proj_bias = nn.Parameter(torch.empty(count, hidden)) if config.linear_bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for parameter in self.parameters():
+            bound = parameter.shape[-1] ** -0.5 if parameter.ndim == 3 else 0.0  # nn.Linear's for the matrices
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, max_slots: int | None = None) -> Tensor:
+        # Chosen per call, because a module learns its device and precision only from its input.
+        activation = self.activation
+        name = _choose(self.backend, hidden.device, compute_dtype(hidden), activation.name, self.hidden, self.width)
+        experts = ExpertWeights(
+            self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, activation
+        )
+        return run_experts(_LOADED[name], hidden, expert_ids, weights, experts, max_slots)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.down_proj)} x {self.width}, {self.activation.name}, backend={self.backend}"
+
+
+_LOADED = {name: load_backend(name) for name in BACKENDS}
+
+
+@torch.compiler.assume_constant_result
+def _choose(name: str, device: torch.device, dtype: torch.dtype, activation: str, hidden: int, width: int) -> str:
+    return choose_backend(name, Workload(device, dtype, Activation(activation), hidden, width))[0]

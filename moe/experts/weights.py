@@ -1,0 +1,54 @@
+"""The experts' weights, as a backend receives them."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from moe.experts.activations import Activation
+
+
+def to_local(tensor: Tensor) -> Tensor:
+    """The one place that unwraps DTensors. Autograd follows it."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    gate_up: Tensor  # [E, 2I, H]
+    down: Tensor  # [E, H, I]
+    gate_up_bias: Tensor | None = None  # [E, 2I]
+    down_bias: Tensor | None = None  # [E, H]
+    activation: Activation = field(default_factory=Activation)
+    interleaved: bool = False  # gate and up rows alternate; otherwise all the gate rows come first
+    transposed: bool = False  # the two matrices come as [E, H, 2I] and [E, I, H]
+
+    @property
+    def num_experts(self) -> int:
+        return self.gate_up.shape[0]
+
+    def prepared(self, dtype: torch.dtype) -> "ExpertWeights":
+        """This rank's experts as plain tensors of `dtype`, viewed as not transposed."""
+
+        def matrix(tensor: Tensor) -> Tensor:
+            local = to_local(tensor).to(dtype)
+            return local.mT if self.transposed else local
+
+        def bias(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else to_local(tensor).to(dtype)
+
+        return replace(
+            self,
+            gate_up=matrix(self.gate_up),
+            down=matrix(self.down),
+            gate_up_bias=bias(self.gate_up_bias),
+            down_bias=bias(self.down_bias),
+            transposed=False,
+        )
+
+    def activate(self, pre_activation: Tensor) -> Tensor:
+        """[..., 2I] -> [..., I]"""
+        if self.interleaved:
+            return self.activation(*pre_activation.unflatten(-1, (-1, 2)).unbind(-1))
+        return self.activation(*pre_activation.chunk(2, dim=-1))

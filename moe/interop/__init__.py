@@ -1,0 +1,1 @@
+"""Entry points in the style of other libraries."""

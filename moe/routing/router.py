@@ -1,0 +1,82 @@
+"""The router: gate, score function and top-k."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from moe.config.layer import RouterConfig, TopKConfig, check_routing
+from moe.routing.balance import bias_direction
+from moe.routing.gate import Gate
+from moe.routing.scores import SCORE_FUNCTIONS
+from moe.routing.stats import RoutingStats
+from moe.routing.topk import select_experts
+
+
+class Routing(NamedTuple):
+    expert_ids: Tensor  # [T, K] int64; E at padding
+    weights: Tensor  # [T, K] fp32; 0 at padding
+    stats: RoutingStats
+
+
+def choose(logits: Tensor, bias: Tensor | None, router: RouterConfig, topk: TopKConfig) -> Tensor:
+    """fp32 logits [T, E] -> expert ids [T, K]. The bias [E] steers this choice and nothing else."""
+    scores = SCORE_FUNCTIONS[router.score].rank(logits.detach())
+    return select_experts(scores if bias is None else scores + bias, topk)
+
+
+def weigh(logits: Tensor, expert_ids: Tensor, router: RouterConfig) -> tuple[Tensor, Tensor]:
+    """The chosen experts' weights [T, K], and all the scores normalised to sum to 1 [T, E]."""
+    log_scores = SCORE_FUNCTIONS[router.score].log(logits)
+    chosen = log_scores.gather(-1, expert_ids)
+    weights = chosen.softmax(-1) if router.weights_sum_to_one else chosen.exp()
+    return weights * router.scale, log_scores.softmax(-1)
+
+
+class Router(nn.Module):
+    selection_bias: Tensor  # [E] fp32
+
+    def __init__(self, hidden: int, num_experts: int, config: RouterConfig, topk: TopKConfig) -> None:
+        super().__init__()
+        check_routing(num_experts, config, topk)
+        self.num_experts, self.config, self.topk = num_experts, config, topk
+        self.gate = Gate(hidden, num_experts, bias=config.logit_bias)
+        self.register_buffer("selection_bias", torch.zeros(num_experts, dtype=torch.float32))
+
+    def forward(self, hidden: Tensor, mask: Tensor) -> Routing:
+        """Routes `hidden` [B, S, H], whose real tokens are true in `mask` [B, S]."""
+        batch, length = mask.shape
+        padding = ~mask.reshape(-1, 1)
+        logits = self.gate(hidden.flatten(0, 1))
+        expert_ids = self.select(logits)
+        weights, scores = weigh(logits, expert_ids, self.config)
+
+        expert_ids = expert_ids.masked_fill(padding, self.num_experts)
+        slots = expert_ids.view(batch, length * self.topk.k)
+        counts = slots.new_zeros(batch, self.num_experts + 1).scatter_add(1, slots, torch.ones_like(slots))
+        stats = RoutingStats(
+            expert_ids=expert_ids.unflatten(0, mask.shape),
+            counts=counts[:, :-1],
+            score_sums=scores.masked_fill(padding, 0).unflatten(0, mask.shape).sum(1),
+            z_sums=logits.logsumexp(-1).square().view_as(mask).masked_fill(~mask, 0).sum(1),
+            tokens=mask.sum(1),
+            bytes_sent=torch.zeros((), dtype=torch.int64, device="cpu"),
+        )
+        return Routing(expert_ids, weights.masked_fill(padding, 0), stats)
+
+    def select(self, logits: Tensor) -> Tensor:
+        return choose(logits, self.selection_bias, self.config, self.topk)
+
+    @torch.no_grad()
+    def update_bias(self, counts: Tensor, rate: float) -> None:
+        """Call once per optimizer step, with counts [E] summed over its micro-batches and ranks."""
+        self.selection_bias.add_(bias_direction(counts), alpha=rate)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        # `.to(torch.bfloat16)` must not reach the bias: bf16 would round its small steps away.
+        bias = self.selection_bias
+        super()._apply(fn, *args, **kwargs)
+        if self.selection_bias.dtype != torch.float32:
+            self.selection_bias = bias.to(self.selection_bias.device)
+        return self

@@ -1,0 +1,39 @@
+"""What a router saw in one forward pass. Returned, never accumulated, so that recomputation cannot count twice."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe.config.errors import require_choice
+from moe.routing.balance import aux_loss_sum
+
+
+class RoutingStats(NamedTuple):
+    """Sums over each sequence's tokens, without padding. `stack` adds a leading axis L to every field."""
+
+    expert_ids: Tensor  # [B, S, K] int64; E at padding
+    counts: Tensor  # [B, E] int64: slots given to each expert
+    score_sums: Tensor  # [B, E] fp32: scores normalised over all experts
+    z_sums: Tensor  # [B] fp32: logsumexp(logits) squared
+    tokens: Tensor  # [B] int64
+    bytes_sent: Tensor  # [] int64, on the CPU: hidden states dispatched to other ranks
+
+    @staticmethod
+    def stack(layers: Sequence["RoutingStats"]) -> "RoutingStats":
+        return RoutingStats(*(torch.stack(field) for field in zip(*layers, strict=True)))
+
+    def aux_loss(self, scope: str = "micro_batch") -> Tensor:
+        """`E * sum_i(f_i * P_i)`, 1 when balanced: over all the tokens, or per `sequence` and averaged by length."""
+        require_choice("scope", scope, ("micro_batch", "sequence"))
+        if scope == "sequence":
+            return self._per_token(aux_loss_sum(self.counts, self.score_sums).sum(-1))
+        return self._per_token(aux_loss_sum(self.counts.sum(-2), self.score_sums.sum(-2)))
+
+    def z_loss(self) -> Tensor:
+        """The mean over tokens of logsumexp(logits) squared."""
+        return self._per_token(self.z_sums.sum(-1))
+
+    def _per_token(self, total: Tensor) -> Tensor:
+        return total / self.tokens.sum(-1).clamp(min=1)
