@@ -1,0 +1,53 @@
+"""Initial weights that depend on the seed alone, whatever the device and the layout."""
+
+import math
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from moe.experts.weights import to_local
+
+_BLOCK_ELEMENTS = 2**18
+
+
+@torch.no_grad()
+def initialize(model: nn.Module, seed: int, std: float) -> None:
+    """Biases are 0, norms 1 and matrices normal. Each rank draws only the blocks of rows that its shards touch."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if name.endswith("bias"):
+            to_local(tensor).zero_()
+        elif tensor.ndim == 1:
+            to_local(tensor).fill_(1)
+        else:
+            _fill_normal(tensor, (seed, zlib.crc32(name.encode())), std)
+
+
+def shard_offsets(tensor: Tensor) -> tuple[int, ...]:
+    """Where this rank's shard begins in the whole tensor, along each axis."""
+    if not isinstance(tensor, DTensor):
+        return (0,) * tensor.ndim
+    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+
+
+def _fill_normal(tensor: Tensor, key: tuple[int, int], std: float) -> None:
+    shard = to_local(tensor).detach()
+    if shard.numel() == 0:
+        return
+    first, *offsets = shard_offsets(tensor)
+    end = first + len(shard)
+    columns = [slice(offset, offset + size) for offset, size in zip(offsets, shard.shape[1:], strict=True)]
+    height = max(1, _BLOCK_ELEMENTS // math.prod(tensor.shape[1:]))
+
+    def fill(top: int) -> None:
+        shape = (min(height, len(tensor) - top), *tensor.shape[1:])
+        block = np.random.default_rng((*key, top)).standard_normal(shape, dtype=np.float32) * np.float32(std)
+        start, stop = max(top, first), min(top + height, end)
+        shard[start - first : stop - first] = torch.from_numpy(block[start - top : stop - top, *columns])
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(fill, range(first - first % height, end, height)))

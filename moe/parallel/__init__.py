@@ -1,0 +1,1 @@
+"""Meshes, token dispatchers, the FSDP2 plan and the gradient norm."""

@@ -1,0 +1,143 @@
+"""Dispatchers: they bring tokens to the ranks that hold their experts, and the results back.
+
+`dispatch` only starts the transfer, so that the caller can compute something else before it calls `finish`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe.experts.permutation import collect, sort_slots, spread
+
+# (hidden, local expert ids, weights, a bound on the slots that are not sentinels) -> the weighted sum
+LocalExperts = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
+
+
+class Transfer(NamedTuple):
+    finish: Callable[[LocalExperts], Tensor]  # runs the experts on what arrived; returns this rank's output [T, H]
+    bytes_sent: int  # of hidden states, to other ranks
+
+
+class Dispatcher(Protocol):
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
+        """Takes this rank's `hidden` [T, H], and ids among all the experts with their `weights`, both [T, K]."""
+
+
+class LocalDispatcher:
+    """Every expert is here."""
+
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
+        return Transfer(lambda experts: experts(hidden, expert_ids, weights, None), 0)
+
+
+class _ShardedDispatcher:
+    """Rank r of `group` holds the r-th run of consecutive experts."""
+
+    def __init__(self, group: dist.ProcessGroup, num_experts: int) -> None:
+        self.group, self.ranks, self.rank = group, group.size(), group.rank()
+        self.local_experts = num_experts // self.ranks
+
+    def _pack(self, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        """One fp32 message [T, 2K] for both. Ids are far below 2^24, so they stay exact."""
+        return torch.cat([expert_ids.float(), weights], dim=1)
+
+    def _unpack(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Ids among this rank's experts, with the sentinel for the others' experts, and the weights."""
+        ids, weights = slots.chunk(2, dim=1)
+        ids = ids.detach().long() - self.rank * self.local_experts
+        return ids.masked_fill((ids < 0) | (ids > self.local_experts), self.local_experts), weights
+
+
+class AllToAllDispatcher(_ShardedDispatcher):
+    """A token goes once to each rank that holds any of its experts, and that rank returns their weighted sum."""
+
+    @torch.compiler.disable
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
+        owners = (expert_ids // self.local_experts).clamp(max=self.ranks)
+        slots = owners.new_zeros(len(owners), self.ranks + 1).scatter_add(1, owners, torch.ones_like(owners))[:, :-1]
+        needed = slots > 0  # [T, ranks]
+        visits = torch.where(needed, torch.arange(self.ranks, device=owners.device), self.ranks)
+        visits = visits.sort(dim=1).values[:, : expert_ids.shape[1]]  # a token visits at most K ranks
+
+        outgoing = torch.stack([needed.sum(0), slots.sum(0)], dim=1)  # rows and slots for each rank
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        sent, _, received, received_slots = torch.cat([outgoing, incoming], dim=1).T.tolist()  # the one host sync
+
+        order = sort_slots(visits, self.ranks).trimmed(sum(sent))
+        there, back = _all_to_all(sent, received, self.group), _all_to_all(received, sent, self.group)
+        arrive = _start(there, back, spread(hidden, order), spread(self._pack(expert_ids, weights), order))
+
+        @torch.compiler.disable
+        def finish(experts: LocalExperts) -> Tensor:
+            rows, row_slots = arrive()
+            (returned,) = _start(back, there, experts(rows, *self._unpack(row_slots), sum(received_slots)))()
+            return collect(returned, order)
+
+        return Transfer(finish, (sum(sent) - sent[self.rank]) * hidden.shape[1] * hidden.element_size())
+
+
+class AllGatherDispatcher(_ShardedDispatcher):
+    """Every rank sees every token. More traffic, but static shapes and no host sync. Ranks must have equal T."""
+
+    @torch.compiler.disable
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
+        arrive = _start(self._gather, self._scatter_sums, hidden, self._pack(expert_ids, weights))
+
+        @torch.compiler.disable
+        def finish(experts: LocalExperts) -> Tensor:
+            rows, row_slots = arrive()
+            partial = experts(rows, *self._unpack(row_slots), None)
+            return _start(self._scatter_sums, self._gather, partial)()[0]
+
+        return Transfer(finish, (self.ranks - 1) * hidden.numel() * hidden.element_size())
+
+    def _gather(self, rows: Tensor) -> tuple[Tensor, Any]:
+        gathered = rows.new_empty(self.ranks * len(rows), rows.shape[1])
+        return gathered, dist.all_gather_into_tensor(gathered, rows, group=self.group, async_op=True)
+
+    def _scatter_sums(self, rows: Tensor) -> tuple[Tensor, Any]:
+        sums = rows.new_empty(len(rows) // self.ranks, rows.shape[1])
+        return sums, dist.reduce_scatter_tensor(sums, rows, group=self.group, async_op=True)
+
+
+DISPATCHERS = {"all_to_all": AllToAllDispatcher, "all_gather": AllGatherDispatcher}
+
+# Starts a collective on [rows, columns]; returns the buffer that it fills and the work to wait for.
+_Collective = Callable[[Tensor], tuple[Tensor, Any]]
+
+
+def _all_to_all(sent: list[int], received: list[int], group: dist.ProcessGroup) -> _Collective:
+    def start(rows: Tensor) -> tuple[Tensor, Any]:
+        arrived = rows.new_empty(sum(received), rows.shape[1])
+        return arrived, dist.all_to_all_single(arrived, rows, received, sent, group=group, async_op=True)
+
+    return start
+
+
+def _start(collective: _Collective, gradient: _Collective, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+    """Starts a differentiable collective on each tensor. The function returned waits, and gives the results."""
+    pending = [collective(tensor.detach().contiguous()) for tensor in tensors]
+    return lambda: _Wait.apply(pending, gradient, *tensors)
+
+
+def _wait(pending: list[tuple[Tensor, Any]]) -> tuple[Tensor, ...]:
+    for _, work in pending:
+        work.wait()
+    return tuple(result for result, _ in pending)
+
+
+class _Wait(torch.autograd.Function):
+    """One node for all the tensors of an exchange, so that every rank sends their gradients in the same order."""
+
+    @staticmethod
+    def forward(ctx: Any, pending: list[tuple[Tensor, Any]], gradient: _Collective, *tensors: Tensor) -> Any:
+        ctx.gradient = gradient
+        return _wait(pending)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, *_wait([ctx.gradient(grad.contiguous()) for grad in grads])

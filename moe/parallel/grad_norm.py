@@ -1,0 +1,34 @@
+"""The gradient norm, and clipping, for parameters on any mix of meshes."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from moe.experts.weights import to_local
+from moe.parallel.collectives import sum_over_ranks
+
+
+def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """The norm of the whole gradient, the same on every rank. Every mesh must span all the ranks."""
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    shards = [to_local(grad) for grad in grads]
+    # A CPU adds up a long fp32 vector with enough error to make the norm depend on the layout.
+    norms = torch._foreach_norm(shards, dtype=torch.float64 if shards[0].is_cpu else torch.float32)
+    shares = torch.tensor([1 / _copies(grad) for grad in grads]).to(shards[0].device, non_blocking=True)
+    return sum_over_ranks((torch.stack(norms).square() * shares).sum()).sqrt().float()
+
+
+def clip_gradients(parameters: Iterable[nn.Parameter], norm: Tensor, max_norm: float) -> None:
+    shards = [to_local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+    torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+
+
+def _copies(tensor: Tensor) -> int:
+    """How many ranks hold each element."""
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if placement.is_replicate())

@@ -1,0 +1,66 @@
+"""The FSDP2 and expert-parallel plan, applied from outside to a decoder on the meta device."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from moe.config.layout import ParallelConfig
+from moe.parallel.dispatch import DISPATCHERS
+from moe.parallel.meshes import Meshes
+
+
+def shard_decoder(decoder: Any, meshes: Meshes, config: ParallelConfig, dtype: torch.dtype) -> None:
+    """Weights are gathered in `dtype`, but for the gates'. Gradients are **summed** over ranks, in fp32."""
+    stages = [[_shard(decoder.embed_tokens, meshes.dense, dtype)]]
+    for block in decoder.layers:
+        inner = _shard_moe_layer(block.mlp, meshes, config.dispatcher, dtype) if block.is_sparse else []
+        stages.append([_shard(block, meshes.dense, dtype), *inner])
+    stages.append([_shard(module, meshes.dense, dtype) for module in (decoder.norm, decoder.lm_head)])
+    _shard(decoder, meshes.dense, dtype)
+    if config.prefetch:
+        _prefetch(stages)
+
+
+def _shard_moe_layer(layer: Any, meshes: Meshes, dispatcher: str, dtype: torch.dtype) -> list[FSDPModule]:
+    experts = layer.experts
+    local_experts = len(experts.down_proj)
+    if meshes.ep is not None:
+        layer.dispatcher = DISPATCHERS[dispatcher](meshes.ep.get_group(), local_experts)
+        local_experts //= meshes.ep.size()
+        for name, whole in list(experts.named_parameters()):
+            part = DTensor.from_local(whole.new_empty(local_experts, *whole.shape[1:]), meshes.ep, [Shard(0)])
+            experts.register_parameter(name, nn.Parameter(part))
+
+    ranks = meshes.expert_fsdp.shape[-1]
+
+    def placement(parameter: nn.Parameter) -> Shard:
+        # Whole experts where they go round; with fewer experts than ranks, some ranks would hold nothing.
+        return Shard(1 if local_experts % ranks and parameter.shape[1] % ranks == 0 else 0)
+
+    return [
+        _shard(layer.router.gate, meshes.dense, torch.float32),
+        _shard(experts, meshes.expert_fsdp, dtype, shard_placement_fn=placement),
+    ]
+
+
+def _shard(module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, **options: Any) -> FSDPModule:
+    # Inputs are left alone: the routing weights and the rotary tables among them must stay fp32.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    unit = fully_shard(module, mesh=mesh, mp_policy=policy, **options)
+    # FSDP2 averages over its own mesh, which for the experts is not all the ranks. Its divide factor cannot mend that:
+    # gloo lacks the reduction it needs, and a mesh of one rank divides twice. So it sums, and the loss is divided.
+    unit.set_gradient_divide_factor(1.0)
+    unit.set_force_sum_reduction_for_comms(True)
+    return unit
+
+
+def _prefetch(stages: Sequence[list[FSDPModule]]) -> None:
+    for earlier, later in pairwise(stages):
+        earlier[0].set_modules_to_forward_prefetch(later)
+        later[0].set_modules_to_backward_prefetch(earlier)
