@@ -1,0 +1,1 @@
+name: auto # chooses for the device, and logs why

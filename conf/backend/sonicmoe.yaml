@@ -1,0 +1,1 @@
+name: sonicmoe # SonicMoE's fused kernels: Hopper or later, bf16

@@ -1,0 +1,81 @@
+# Every key, with the value it has unless a group or a recipe sets it. Later entries of `defaults` win over earlier
+# ones, and the command line wins over all.
+defaults:
+  - _self_
+  - moe: glm45 # also picks the family's router, topk and balance
+  - model: tiny
+  - backend: auto
+  - parallel: single
+  - data: stdlib
+  - optim: adamw
+  - trainer: default
+  - logger: wandb
+  - recipe: null
+  - override hydra/help: moe
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0 # initial weights and the order of the data
+resume: null # a checkpoint, or a run's folder for its newest whole one
+
+moe:
+  num_experts: ??? # routed experts per layer
+  num_shared: 0 # experts that see every token
+  activation: swiglu # swiglu, geglu, reglu, clamped_swiglu or gpt_oss_swiglu
+  activation_limit: null # where the two clamped forms clamp; null is 10 and 7
+  linear_bias: false # biases on the experts' two projections
+
+router:
+  score: ??? # softmax, topk_softmax, sigmoid or sqrtsoftplus
+  renormalize: true # make each token's k weights sum to 1
+  scale: 1.0 # then multiply them by this
+  logit_bias: false # a learned bias on the gate's logits
+
+topk:
+  k: ??? # experts per token
+  groups: 1 # equal groups of consecutive experts
+  keep_groups: 1 # a token chooses within this many of them
+  group_score_top: 2 # a group scores the sum of its best so many experts
+
+balance:
+  aux_coeff: 0.0 # times the aux loss summed over layers
+  scope: global # tokens that are balanced together: micro_batch, sequence or global
+  global_counts: exact # scope=global under accumulation: exact (an extra forward pass) or running (an estimate)
+  z_coeff: 0.0 # times the z-loss summed over layers
+  bias_rate: 0.0 # the selection bias moves this far per optimizer step
+
+model:
+  vocab_size: null # null is the tokenizer's
+  hidden: ??? # width of the residual stream
+  layers: ??? # decoder blocks
+  expert_width: ??? # inner width of one expert
+  dense_layers: 0 # the first so many blocks have a dense MLP
+  dense_width: null # their inner width; null is 3 x hidden
+  heads: ??? # query heads
+  kv_heads: null # key and value heads; null is heads
+  head_dim: null # null is hidden / heads
+  rotary_fraction: 1.0 # share of each head that is rotated
+  rope_theta: 10000.0 # base of the rotary frequencies
+  qk_norm: none # RMS norm on queries and keys: none, head or projection
+  qkv_bias: false # biases on the query, key and value projections
+  norm_eps: 1.0e-5 # of every RMS norm
+  init_std: 0.02 # standard deviation of the initial matrices
+  recompute: false # recompute each block in backward, to save memory
+  compile: false # torch.compile each block
+
+parallel:
+  fsdp: true # false leaves a lone device unsharded; several ranks always shard
+  replicate: 1 # copies of the sharded model; null is one per node, or 2 on one node
+  ep: 1 # ranks that divide the experts among them; null is all the ranks of a copy
+  dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
+  prefetch: true # gather the next block's weights while this one computes
+  collectives: auto # auto (NCCL on GPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
+
+hydra:
+  output_subdir: null # run.json holds the config; Hydra would overwrite an earlier run's before we could refuse
+  job:
+    chdir: false
+  run:
+    dir: ${moe.run_folder:${resume},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

@@ -1,0 +1,7 @@
+path: null # a text file; null is the running Python's standard library
+tokenizer: bytes # one token per UTF-8 byte
+seq_len: 64 # tokens per sequence
+global_batch: 16 # sequences per optimizer step, over all ranks
+micro_batch: null # sequences per forward pass on one rank; null is the rank's whole share
+val_fraction: 0.1 # this much at the end of the text validates
+max_val_tokens: 131072 # a longer validation text is sampled evenly; null reads it all

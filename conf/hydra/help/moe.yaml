@@ -1,0 +1,19 @@
+app_name: moe
+header: ""
+footer: ""
+template: |
+  Train a Mixture-of-Experts language model: moe train [overrides], or python train.py [overrides]
+
+  Examples
+    moe train                                        a tiny GLM-4.5 on Python's standard library
+    moe train moe=glm45 backend=sonicmoe             the same through SonicMoE, on a Hopper GPU
+    moe train moe=olmoe data.path=book.txt           another family, on your own text
+    moe train topk=group_limited balance.aux_coeff=0.01
+    moe train recipe=smoke                           a whole experiment from recipes/
+    moe train parallel=ep trainer.devices=4          expert parallelism on four ranks
+    moe train resume=RUN                             continue a run, given the same overrides
+    moe train -m balance.aux_coeff=0,0.01 router=softmax,sigmoid     a sweep of four runs
+
+  Groups (GROUP=OPTION; moe= also picks the family's router, topk and balance, and what you type wins)
+  $APP_CONFIG_GROUPS
+  Keys (KEY=VALUE): `moe train --cfg job` prints them all. Hydra's own flags: --hydra-help.

@@ -1,0 +1,1 @@
+name: csv # metrics.csv in the run's folder

@@ -1,0 +1,1 @@
+name: none # only metrics.jsonl, which every run writes

@@ -1,0 +1,1 @@
+name: tensorboard # tensorboard/ in the run's folder

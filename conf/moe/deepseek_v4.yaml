@@ -1,0 +1,16 @@
+# @package _global_
+# DeepSeek-V4-Flash's MoE layer, without the hash routing of its first three layers. The balance is V3's.
+defaults:
+  - _self_
+  - /router: sqrtsoftplus
+  - /topk: plain
+  - /balance: bias_seq_aux
+
+moe:
+  num_experts: 256
+  num_shared: 1
+  activation: clamped_swiglu
+router:
+  scale: 1.5
+topk:
+  k: 6

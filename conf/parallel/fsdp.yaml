@@ -1,0 +1,2 @@
+# Every weight, gradient and optimizer state is sharded over all ranks.
+fsdp: true

@@ -1,0 +1,2 @@
+# Sharded within each copy of the model; the copies sum their gradients.
+replicate: null

@@ -1,0 +1,2 @@
+# One device, no sharding. With trainer.devices above 1 this is parallel=fsdp.
+fsdp: false

@@ -1,0 +1,2 @@
+# Each expert is scored on its own, between 0 and 1.
+score: sigmoid

@@ -1,0 +1,2 @@
+# Softmax over all experts, then top-k.
+score: softmax

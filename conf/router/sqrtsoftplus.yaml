@@ -1,0 +1,2 @@
+# Each expert is scored on its own, without an upper bound.
+score: sqrtsoftplus

@@ -1,0 +1,3 @@
+# The k best of all experts.
+groups: 1
+keep_groups: 1

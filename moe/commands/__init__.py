@@ -1,0 +1,1 @@
+"""One file per `moe` subcommand, and the Hydra glue that they share."""

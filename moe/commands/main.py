@@ -1,0 +1,33 @@
+"""`moe NAME ...`: finds the subcommand, and turns a user's mistake into a few lines and an exit status."""
+
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from moe.config.errors import RankFailed, UserError
+from moe.training.console import configure_console
+
+COMMANDS = {
+    "train": "train a model; takes Hydra overrides",
+    "verify": "check a routing, backend and layout against the one-process reference; takes Hydra overrides",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name not in COMMANDS:
+        lines = [f"  {command:8}{purpose}" for command, purpose in COMMANDS.items()]
+        usage = "\n".join(["Usage: moe COMMAND ..., and moe COMMAND --help", *lines])
+        if name not in ("-h", "--help"):
+            sys.exit(f"Error: moe has no command {name!r}.\n{usage}")
+        print(usage)
+        return
+    configure_console()
+    try:
+        importlib.import_module(f"moe.commands.{name}").main(rest)
+    except (UserError, RankFailed) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)

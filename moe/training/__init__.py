@@ -1,0 +1,1 @@
+"""The Lightning module and what runs it: launcher, strategy, optimizer, checkpoints and metrics."""

@@ -1,0 +1,149 @@
+"""Starting a job's ranks with torch elastic, or joining those that torchrun or Slurm started."""
+
+import contextlib
+import logging
+import os
+import signal
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from moe.config.errors import RankFailed, UserError, require
+from moe.config.schema import Config
+from moe.training.console import configure_console
+from moe.training.hardware import own_device, settle_device
+
+T = TypeVar("T")
+
+_SAVE_SECONDS = "600"  # after SIGTERM, for the ranks to finish their step and save
+
+
+def launch(work: Callable[[Config], T], config: Config, *, isolate: bool = False) -> T:
+    """Runs `work` on every rank, with the process group up, and returns rank 0's result.
+
+    `isolate` gives even a lone rank a process of its own, so that a crash cannot take a sweep with it.
+    """
+    _adopt_slurm_tasks()
+    if "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:
+        require(
+            not isolate,
+            "--multirun starts each job's processes itself. Run it without torchrun or srun, and set trainer.devices.",
+        )
+        return _run_rank(work, settle_device(_with_launched_ranks(config)))
+    require(
+        config.trainer.num_nodes == 1,
+        f"trainer.num_nodes={config.trainer.num_nodes} needs torchrun or srun to start the command on every node. "
+        "scripts/slurm.sbatch is an example.",
+    )
+    config = settle_device(config)
+    return _spawn(work, config) if isolate or config.layout.sharded else work(config)
+
+
+def _adopt_slurm_tasks() -> None:
+    """Makes the tasks of an `srun`, one per device, look as torchrun's ranks do."""
+    if "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+        return
+    from lightning.fabric.plugins.environments import SLURMEnvironment
+
+    slurm = SLURMEnvironment()
+    os.environ.update(
+        MASTER_ADDR=slurm.main_address,
+        MASTER_PORT=str(slurm.main_port),
+        WORLD_SIZE=str(slurm.world_size()),
+        RANK=str(slurm.global_rank()),
+        LOCAL_RANK=str(slurm.local_rank()),
+        GROUP_RANK=str(slurm.node_rank()),
+        LOCAL_WORLD_SIZE=str(slurm.world_size() // int(os.environ["SLURM_STEP_NUM_NODES"])),
+    )
+
+
+def _with_launched_ranks(config: Config) -> Config:
+    world = int(os.environ["WORLD_SIZE"])
+    devices = int(os.environ.get("LOCAL_WORLD_SIZE", world))
+    trainer = config.trainer
+    require(
+        world % devices == 0 and trainer.devices in (1, devices) and trainer.num_nodes in (1, world // devices),
+        f"trainer.devices={trainer.devices} and trainer.num_nodes={trainer.num_nodes} do not match the launcher's "
+        f"{world} rank(s), {devices} on this node. Start one process per device, equally many on every node.",
+    )
+    return replace(config, trainer=replace(trainer, devices=devices, num_nodes=world // devices))
+
+
+def _run_rank(work: Callable[[Config], T], config: Config) -> T:
+    configure_console(int(os.environ["RANK"]))
+    if not config.layout.sharded:
+        return work(config)
+    device = own_device(config)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if device.type == "cpu" or config.parallel.collectives == "gloo":
+        dist.init_process_group("gloo")
+    else:
+        dist.init_process_group("nccl", device_id=device)
+    result = work(config)
+    dist.destroy_process_group()  # not after an error: it could wait for ranks that never come
+    return result
+
+
+def _spawned_rank(work: Callable[[Config], T], config: Config) -> T:
+    # Ctrl-C, or the launcher's death, must end a rank even inside a collective. A half-written checkpoint is harmless.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // config.trainer.devices))
+    return _run_rank(work, config)
+
+
+def _spawn(work: Callable[[Config], T], config: Config) -> T:
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", _SAVE_SECONDS)
+    for name in ("torch.distributed.elastic", "torch.multiprocessing"):  # they would repeat the error, at length
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    with tempfile.TemporaryDirectory(prefix="moe-ranks-") as error_files, _signal_handlers_restored():
+        elastic = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=config.trainer.devices,
+            run_id=uuid.uuid4().hex,
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=error_files),
+        )
+        try:
+            return elastic_launch(elastic, _spawned_rank)(work, config)[0]
+        except SignalException as error:  # an Exception would end only this job of a sweep
+            raise SystemExit(128 + error.sigval) from None
+        except ChildFailedError as error:
+            raise _explain(*error.get_first_failure()) from None
+
+
+def _explain(rank: int, failure: Any) -> Exception:
+    if failure.exitcode == -signal.SIGINT:
+        raise KeyboardInterrupt
+    if not isinstance(failure.message, dict):
+        how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
+        return RankFailed(f"Rank {rank} {how}.")
+    kind, _, message = failure.message["message"].partition(": ")
+    if kind == UserError.__name__:
+        return UserError(message)
+    return RankFailed(f"Rank {rank} failed:\n{failure.message['extraInfo']['py_callstack']}")
+
+
+@contextlib.contextmanager
+def _signal_handlers_restored() -> Iterator[None]:
+    """torch elastic leaves its own behind."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

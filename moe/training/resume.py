@@ -1,0 +1,84 @@
+"""Finding the checkpoint that `resume=` means, and checking that this run may continue it."""
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from moe.config.errors import UserError, require
+from moe.config.schema import Config
+from moe.parallel.collectives import on_first_rank
+from moe.training.checkpoint import DamagedCheckpoint, Progress, verify_checkpoint
+from moe.training.paths import checkpoints_in, is_checkpoint
+
+log = logging.getLogger(__name__)
+
+# What fixes the function that the weights compute, or the batch of each step.
+_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "data.")
+_FREE = ("model.recompute", "model.compile", "data.path", "data.micro_batch", "data.max_val_tokens")
+# These may change, but a forgotten override would do so silently.
+_REPORTED = ("balance.", "optim.", "trainer.max_steps")
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    path: Path
+    progress: Progress
+    damaged: list[Path]  # newer checkpoints that were passed over
+
+    @property
+    def run_folder(self) -> Path:
+        return self.path.parent.parent
+
+
+def find_resume_point(resume: str) -> ResumePoint:
+    path = Path(resume).expanduser().resolve()
+    if on_first_rank(lambda: is_checkpoint(path)):
+        return ResumePoint(path, verify_checkpoint(path), [])
+    damaged: list[Path] = []
+    for candidate in reversed(on_first_rank(lambda: checkpoints_in(path))):
+        try:
+            return ResumePoint(candidate, verify_checkpoint(candidate), damaged)
+        except DamagedCheckpoint as error:
+            log.warning(f"{error} Falling back to the one before it.")
+            damaged.append(candidate)
+    problem = "holds no whole checkpoint" if path.exists() else "does not exist"
+    raise UserError(f"resume={resume} {problem}. Name a run's folder, or one of its checkpoints/step-* folders.")
+
+
+def check_resumable(point: ResumePoint, config: Config, data_fingerprint: str) -> None:
+    then, now = _flatten(point.progress.config), _flatten(asdict(config))
+    changes = {
+        key: f"{key}={_show(now[key])} (the checkpoint has {_show(then[key])})"
+        for key in now
+        if key in then and now[key] != then[key]
+    }
+    refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
+    if data_fingerprint != point.progress.data_fingerprint:
+        refused.append(
+            f"data.path={_show(now['data.path'])} (the checkpoint read other text, at {_show(then['data.path'])})"
+        )
+    require(
+        not refused,
+        "\n  ".join([f"Cannot resume {point.path} with another model or other data:", *refused])
+        + "\nRepeat the run's overrides; its run.json lists them.",
+    )
+    require(
+        point.progress.step <= config.trainer.max_steps,
+        f"trainer.max_steps={config.trainer.max_steps} is below the checkpoint's {point.progress.step}. Raise it.",
+    )
+    log.info(f"Resuming {point.path} after step {point.progress.step}.")
+    for key, text in changes.items():
+        if key.startswith(_REPORTED):
+            log.info(f"Changed: {text}.")
+
+
+def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    flat = {key: value for key, value in config.items() if not isinstance(value, dict)}
+    groups = {group: keys for group, keys in config.items() if isinstance(keys, dict)}
+    return flat | {f"{group}.{key}": value for group, keys in groups.items() for key, value in keys.items()}
+
+
+def _show(value: Any) -> str:
+    """As it is typed in an override."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,125 @@
+"""One training run from its checks to its summary, as every rank runs it."""
+
+import contextlib
+import logging
+import time
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback
+
+from moe.config.errors import require
+from moe.config.schema import Config
+from moe.data.corpus import Corpus, load_corpus
+from moe.data.stream import TokenStream
+from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank
+from moe.training.callbacks import Checkpointer, Reporter
+from moe.training.checkpoint import Progress
+from moe.training.hardware import settle_backend
+from moe.training.loggers import RunIdentity, check_logger, open_logger
+from moe.training.module import LanguageModel
+from moe.training.paths import checkpoints_in, step_of
+from moe.training.resume import ResumePoint, check_resumable, find_resume_point
+from moe.training.run_folder import RunFolder
+from moe.training.strategy import build_trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What Hydra knows of a run besides its config."""
+
+    folder: Path
+    overrides: list[str]
+    sweep: str | None = None
+
+    @property
+    def name(self) -> str:
+        telling = [each for each in self.overrides if not each.startswith(("resume=", "logger=", "logger."))]
+        return " ".join(telling) or "default"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    val_loss: float | None
+    finished: bool  # false after SIGTERM
+
+
+def train(job: Job, config: Config) -> Outcome:
+    started = time.perf_counter()
+    config = settle_backend(config)
+    check_logger(config.logger.name)
+    corpus = _load_checked_corpus(config)
+    point = None if config.resume is None else find_resume_point(config.resume)
+    if point is not None:
+        check_resumable(point, config, corpus.fingerprint)
+
+    folder = RunFolder(on_first_rank(job.folder.resolve))  # under torchrun, each rank's Hydra has made up its own
+    identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, point)), job.name, job.sweep)
+    progress = Progress(point.progress.step if point else 0, asdict(config), corpus.fingerprint, identity.id)
+    with contextlib.ExitStack() as stack:
+        stack.callback(folder.close)
+        description = {"name": job.name, "overrides": job.overrides, "sweep": job.sweep, "config": progress.config}
+        on_first_rank(lambda: folder.open(description, point))
+        module = LanguageModel(config, TokenStream(corpus, config, rank(), progress.step))
+        total, active = module.decoder.parameter_counts()
+        log.info(f"Model: {total:,} parameters, {active:,} active; {config.layout}.\nFolder: {folder.path}")
+
+        callbacks: list[Callback] = [Checkpointer(config, folder, progress, point.path if point else None)]
+        if rank() == 0:
+            to_logger = stack.enter_context(open_logger(config, folder, identity))
+
+            def record(row: dict[str, Any]) -> None:
+                folder.append(row)
+                to_logger(row)
+
+            callbacks.insert(0, Reporter(config, record))  # first, so that a checkpoint's step is never left unlogged
+        if len(module.stream):
+            build_trainer(config, callbacks).fit(module)
+
+        finished = module.step == config.trainer.max_steps
+        facts = {"params_total": total, "params_active": active, "backend": config.backend.name, "finished": finished}
+        on_first_rank(lambda: folder.write_summary(facts))
+    _say_farewell(folder, module.step, finished, time.perf_counter() - started)
+    return Outcome(folder.last_row.get("val/loss"), finished)
+
+
+def _load_checked_corpus(config: Config) -> Corpus:
+    loaded: list[Corpus] = []
+    on_every_rank(lambda: loaded.append(load_corpus(config.data)))
+    corpus = loaded[0]
+    require(
+        len(set(gather_from_ranks(corpus.fingerprint))) == 1,
+        f"data.path={config.data.path} is not the same text on every node. Put one copy on a shared disk.",
+    )
+    require(
+        (config.model.vocab_size or corpus.vocab_size) >= corpus.vocab_size,
+        f"model.vocab_size={config.model.vocab_size} is below the tokenizer's {corpus.vocab_size}. Raise it.",
+    )
+    return corpus
+
+
+def _wandb_id(job: Job, point: ResumePoint | None) -> str:
+    """A resumed run goes on in its wandb run. A branch, from an older checkpoint or in a sweep, gets its own."""
+    if point is not None and job.sweep is None:
+        whole = set(checkpoints_in(point.run_folder)) - set(point.damaged)
+        if all(step_of(path) <= point.progress.step for path in whole):
+            return point.progress.wandb_id
+    return uuid.uuid4().hex[:12]
+
+
+def _say_farewell(folder: RunFolder, step: int, finished: bool, seconds: float) -> None:
+    if not finished:
+        log.info(f"Stopped by SIGTERM and saved after step {step}. To continue, add resume={folder.path}")
+        return
+    shown = {
+        "train/loss": "loss",
+        "val/loss": "val loss",
+        "train/aux_loss": "aux",
+        "moe/max_violation": "max violation",
+    }
+    figures = ", ".join(f"{label} {folder.last_row[key]:.4f}" for key, label in shown.items() if key in folder.last_row)
+    log.info(f"Finished {step} steps in {seconds:.0f} s: {figures}.\nMetrics and checkpoints: {folder.path}")

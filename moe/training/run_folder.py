@@ -1,0 +1,101 @@
+"""A run's folder, which its first rank alone writes. docs/checkpoints.md describes the files."""
+
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from moe.config.errors import UserError, require
+from moe.training.files import rename, write_json, write_text
+from moe.training.paths import checkpoints_in, step_of
+from moe.training.resume import ResumePoint
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.history: list[dict[str, Any]] = []  # the rows from before a resume
+        self.last_row: dict[str, Any] = {}
+        self._metrics = path / "metrics.jsonl"
+        self._lock = FileLock(path / ".lock")
+
+    def open(self, description: dict[str, Any], point: ResumePoint | None) -> None:
+        """Claims the folder, unless that would overwrite another run's checkpoints."""
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Choose another hydra.run.dir.") from None
+        if point is not None and point.run_folder == self.path:
+            self._make_way_after(point)
+        else:
+            require(
+                not checkpoints_in(self.path),
+                f"{self.path} holds another run's checkpoints. Continue that run with resume={self.path}, "
+                "or choose another hydra.run.dir.",
+            )
+            _set_aside(self._metrics, "old")
+        for leftover in self.path.glob("checkpoints/.step-*"):
+            shutil.rmtree(leftover)
+        for outdated in ("summary.json", "error.txt"):
+            (self.path / outdated).unlink(missing_ok=True)
+
+        if point is not None:
+            self.history = _read_rows(point.run_folder / self._metrics.name, point.progress.step)
+            self.last_row = self.history[-1] if self.history else {}
+        write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in self.history))
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **description})
+
+    def _make_way_after(self, point: ResumePoint) -> None:
+        later = [path for path in checkpoints_in(self.path) if step_of(path) > point.progress.step]
+        require(
+            set(later) <= set(point.damaged),
+            f"{self.path} has checkpoints after {point.path.name}, which this run would overwrite. "
+            f"Use resume={self.path} for the newest, or choose another hydra.run.dir to branch off.",
+        )
+        for path in later:
+            _set_aside(path, "damaged")
+
+    def append(self, row: dict[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+            if "val/loss" in row:  # a checkpoint may follow, and should not outlive its row
+                file.flush()
+                os.fsync(file.fileno())
+        self.last_row = row
+
+    def prune(self, keep: int) -> None:
+        for path in checkpoints_in(self.path)[:-keep]:
+            # Renamed first, so that a crash leaves no half-deleted checkpoint under a real name.
+            doomed = path.with_name(f".{path.name}.pruned")
+            rename(path, doomed)
+            shutil.rmtree(doomed)
+
+    def write_summary(self, facts: dict[str, Any]) -> None:
+        write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION, **self.last_row, **facts})
+
+    def close(self) -> None:
+        self._lock.release()
+
+
+def _read_rows(path: Path, last_step: int) -> list[dict[str, Any]]:
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:  # cut short by a crash
+            continue
+        if row["step"] <= last_step:
+            rows.append(row)
+    return rows
+
+
+def _set_aside(path: Path, label: str) -> None:
+    if path.exists() and (path.is_dir() or path.stat().st_size):
+        names = (path.with_name(f"{path.name}.{label}-{number}") for number in itertools.count(1))
+        rename(path, next(name for name in names if not name.exists()))

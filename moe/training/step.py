@@ -1,0 +1,88 @@
+"""The objective of one optimizer step, and its gradient over micro-batches and ranks.
+
+    objective = cross-entropy + aux_coeff * sum over layers of aux loss + z_coeff * sum over layers of z-loss
+
+Every term is a sum over tokens divided by the real tokens of the **global** batch, and gradients are summed over
+micro-batches and ranks. So nothing is an average of averages, and no factor depends on the layout.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe.config.schema import BalanceConfig
+from moe.data.stream import Batch
+from moe.parallel.collectives import sum_over_ranks
+from moe.routing.balance import aux_loss_sum
+from moe.routing.stats import RoutingStats
+
+# A micro-batch -> its summed cross-entropy, and the statistics of its L MoE layers
+Forward = Callable[[Batch], tuple[Tensor, RoutingStats]]
+
+
+class StepTotals(NamedTuple):
+    """Of the global batch; the same on every rank. The losses are unscaled."""
+
+    loss: Tensor  # []
+    aux_loss: Tensor  # [L]
+    z_loss: Tensor  # [L]
+    counts: Tensor  # [L, E]
+    bytes_sent: Tensor  # []
+
+
+def accumulate_gradients(
+    forward: Forward, backward: Callable[[Tensor], None], micro_batches: Sequence[Batch], balance: BalanceConfig
+) -> StepTotals:
+    tokens = sum_over_ranks(_total([batch.mask.sum() for batch in micro_batches])).clamp(min=1)
+    global_counts = _GlobalCounts(forward, micro_batches, balance)
+    parts = []
+    for batch in micro_batches:
+        loss, stats = forward(batch)
+        counts, score_sums, z_sum = stats.counts.sum(1), stats.score_sums.sum(1), stats.z_sums.sum(1)
+        if balance.scope == "sequence":
+            aux_sum = aux_loss_sum(stats.counts, stats.score_sums).sum(1)
+        else:
+            aux_sum = aux_loss_sum(global_counts.after(counts) if global_counts.needed else counts, score_sums)
+
+        objective = loss
+        for coefficient, term in ((balance.aux_coeff, aux_sum), (balance.z_coeff, z_sum)):
+            if coefficient:
+                objective = objective + coefficient * term.sum()
+        backward(objective / tokens)
+        bytes_sent = stats.bytes_sent.sum().to(counts.device, non_blocking=True)
+        parts.append([part.detach() for part in (loss, aux_sum, z_sum, score_sums, counts, bytes_sent)])
+
+    loss, aux_sum, z_sum, score_sums, counts, bytes_sent = (
+        sum_over_ranks(_total(column)) for column in zip(*parts, strict=True)
+    )
+    if balance.scope == "global":  # exact, whatever estimate the gradient used
+        aux_sum = aux_loss_sum(counts, score_sums)
+    return StepTotals(loss / tokens, aux_sum / tokens, z_sum / tokens, counts, bytes_sent)
+
+
+class _GlobalCounts:
+    """The counts [L, E] that the global aux loss uses while the step's later micro-batches have yet to run.
+
+    `exact` routes those ahead of time, without gradients. `running` makes do with the micro-batches so far.
+    """
+
+    def __init__(self, forward: Forward, micro_batches: Sequence[Batch], balance: BalanceConfig) -> None:
+        self.needed = balance.scope == "global" and balance.aux_coeff > 0
+        self._exact, self._complete = balance.global_counts == "exact", False
+        self._counts: Tensor | int = 0
+        if self.needed and self._exact and len(micro_batches) > 1:
+            with torch.no_grad():
+                self._counts = sum_over_ranks(_total([forward(batch)[1].counts.sum(1) for batch in micro_batches[1:]]))
+
+    def after(self, counts: Tensor) -> Tensor:
+        """Takes this rank's counts of the next micro-batch."""
+        if not self._complete:
+            self._counts = self._counts + sum_over_ranks(counts)
+            self._complete = self._exact
+        return torch.as_tensor(self._counts)
+
+
+def _total(parts: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(parts)).sum(0)
