@@ -71,7 +71,7 @@ def shrink(config: Config) -> Config:
     return replace(
         config,
         model=replace(
-            model, **sizes, **heads, rotary_fraction=rotary, vocab_size=None, dense_width=None, init_std=0.05
+            model, **sizes, **heads, rotary_fraction=rotary, vocab_size=None, dense_width=None, init_std=0.02
         ),
         data=replace(config.data, seq_len=32, micro_batch=2, global_batch=4 * config.trainer.world_size),
         balance=replace(config.balance, global_counts="exact"),  # the running estimate differs by layout, by design
