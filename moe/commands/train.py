@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -59,7 +58,4 @@ def _train(composed: DictConfig, folder: Path, overrides: list[str], sweep: str 
     from moe.training.launch import launch
     from moe.training.run import Job, train
 
-    outcome = launch(functools.partial(train, Job(folder, overrides, sweep)), config, isolate=sweep is not None)
-    if not outcome.finished:
-        sys.exit(128 + signal.SIGTERM)
-    return outcome.val_loss
+    return launch(functools.partial(train, Job(folder, overrides, sweep)), config, isolate=sweep is not None)

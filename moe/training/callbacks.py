@@ -61,10 +61,10 @@ class Checkpointer(Callback):
         self.terminated = False
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        if self.resume_from is not None:
-            load_checkpoint(self.resume_from, training_state(module.decoder, trainer.optimizers[0]))
         # In place of Lightning's handler, which exits without saving. Lightning puts the original back at the end.
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        if self.resume_from is not None:
+            load_checkpoint(self.resume_from, training_state(module.decoder, trainer.optimizers[0]))
 
     def _on_sigterm(self, *_: Any) -> None:
         self.terminated = True

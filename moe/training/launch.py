@@ -20,6 +20,7 @@ from moe.training.hardware import own_device, settle_device
 
 T = TypeVar("T")
 
+TERMINATED = 128 + signal.SIGTERM  # the exit status of a run that saved and stopped
 _SAVE_SECONDS = "600"  # after SIGTERM, for the ranks to finish their step and save
 
 
@@ -126,9 +127,11 @@ def _spawn(work: Callable[[Config], T], config: Config) -> T:
             raise _explain(*error.get_first_failure()) from None
 
 
-def _explain(rank: int, failure: Any) -> Exception:
+def _explain(rank: int, failure: Any) -> BaseException:
+    if failure.exitcode == TERMINATED:
+        return SystemExit(TERMINATED)
     if failure.exitcode == -signal.SIGINT:
-        raise KeyboardInterrupt
+        return KeyboardInterrupt()
     if not isinstance(failure.message, dict):
         how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
         return RankFailed(f"Rank {rank} {how}.")

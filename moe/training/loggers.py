@@ -43,8 +43,12 @@ def open_logger(config: Config, folder: RunFolder, identity: RunIdentity) -> Ite
     if config.logger.name == "none":
         yield lambda row: None
     elif config.logger.name == "wandb":
-        with _start_wandb(config, folder.path, identity) as run:
+        run, exit_code = _start_wandb(config, folder.path, identity), 1
+        try:  # not `with run`, which prints a traceback for every error
             yield lambda row: run.log(_without_step(row), step=row["step"], commit=True)
+            exit_code = 0
+        finally:
+            run.finish(exit_code)
     else:
         with _local_logger(config.logger.name, folder) as record:
             yield record

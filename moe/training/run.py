@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import time
 import uuid
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_
 from moe.training.callbacks import Checkpointer, Reporter
 from moe.training.checkpoint import Progress
 from moe.training.hardware import settle_backend
+from moe.training.launch import TERMINATED
 from moe.training.loggers import RunIdentity, check_logger, open_logger
 from moe.training.module import LanguageModel
 from moe.training.paths import checkpoints_in, step_of
@@ -42,13 +44,8 @@ class Job:
         return " ".join(telling) or "default"
 
 
-@dataclass(frozen=True)
-class Outcome:
-    val_loss: float | None
-    finished: bool  # false after SIGTERM
-
-
-def train(job: Job, config: Config) -> Outcome:
+def train(job: Job, config: Config) -> float | None:
+    """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead."""
     started = time.perf_counter()
     config = settle_backend(config)
     check_logger(config.logger.name)
@@ -68,7 +65,8 @@ def train(job: Job, config: Config) -> Outcome:
         total, active = module.decoder.parameter_counts()
         log.info(f"Model: {total:,} parameters, {active:,} active; {config.layout}.\nFolder: {folder.path}")
 
-        callbacks: list[Callback] = [Checkpointer(config, folder, progress, point.path if point else None)]
+        checkpointer = Checkpointer(config, folder, progress, point.path if point else None)
+        callbacks: list[Callback] = [checkpointer]
         if rank() == 0:
             to_logger = stack.enter_context(open_logger(config, folder, identity))
 
@@ -84,7 +82,10 @@ def train(job: Job, config: Config) -> Outcome:
         facts = {"params_total": total, "params_active": active, "backend": config.backend.name, "finished": finished}
         on_first_rank(lambda: folder.write_summary(facts))
     _say_farewell(folder, module.step, finished, time.perf_counter() - started)
-    return Outcome(folder.last_row.get("val/loss"), finished)
+    # Together, and only now that the logger is closed: a launcher ends the other ranks as soon as one exits.
+    if any(gather_from_ranks(checkpointer.terminated)):
+        sys.exit(TERMINATED)
+    return folder.last_row.get("val/loss")
 
 
 def _load_checked_corpus(config: Config) -> Corpus:

@@ -14,6 +14,16 @@ from moe.parallel.meshes import Meshes, build_meshes
 from moe.training.hardware import node_devices, own_device
 
 
+class _Trainer(Trainer):
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().fit(*args, **kwargs)
+        except SystemExit as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # Lightning turns Ctrl-C into a plain failure
+                raise KeyboardInterrupt from None
+            raise
+
+
 class ShardedStrategy(ModelParallelStrategy):
     """Every rank is data-parallel; `meshes` says how they share the weights. The launcher has started the processes."""
 
@@ -41,7 +51,7 @@ def build_trainer(config: Config, callbacks: Sequence[Callback]) -> Trainer:
         strategy, environment = ShardedStrategy(config), TorchElasticEnvironment()
     else:
         strategy, environment = SingleDeviceStrategy(own_device(config)), LightningEnvironment()
-    return Trainer(
+    return _Trainer(
         accelerator=config.trainer.accelerator,
         # Lightning would refuse more devices than GPUs; the strategy holds the real list.
         devices=1,
