@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.ranks import Ranks
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
@@ -34,6 +36,21 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def on_ranks(tmp_path_factory):
+    """`on_ranks(4, function, *arguments)` calls it on each of four ranks, and returns their results."""
+    groups = {}
+
+    def run(size, function, *arguments):
+        if size not in groups or not groups[size].alive:
+            groups[size] = Ranks(size, tmp_path_factory.mktemp("ranks"))
+        return groups[size].run(function, *arguments)
+
+    yield run
+    for group in groups.values():
+        group.close()
 
 
 def pytest_runtest_setup(item):

@@ -56,16 +56,16 @@ def without_timing(rows):
     return [{name: value for name, value in row.items() if not name.startswith("perf/")} for row in rows]
 
 
-def start(*arguments, launcher=(), env=None, **options):
+def start(*arguments, program=(ROOT / "train.py",), env=None, **options):
     """`python train.py` in a process group of its own, with both its outputs on `stdout`."""
     return subprocess.Popen(
-        [sys.executable, *launcher, ROOT / "train.py", *map(str, arguments)],
+        [sys.executable, *program, *map(str, arguments)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         start_new_session=True,
-        env=os.environ | (env or {}),
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])} | (env or {}),
         **options,
     )
 

@@ -1,0 +1,162 @@
+"""Every layout against one process with the reference backend: the losses and every raw gradient."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from moe.commands.hydra_app import compose
+from moe.experts.weights import to_local
+from moe.model.initialization import initialize
+from moe.training import module
+from moe.training.hardware import settle_device
+from moe.training.verification import compare, reference_config, trace_step
+from tests.support import SMALL, assert_close
+
+LAYOUTS = {
+    "fsdp2": "parallel=fsdp trainer.devices=2",
+    "hsdp2x2": "parallel=hsdp trainer.devices=4",
+    "ep2": "parallel=ep trainer.devices=2",
+    "ep4": "parallel=ep trainer.devices=4",
+    "ep2xfsdp2": "parallel=ep parallel.ep=2 trainer.devices=4",
+    "ep2xreplicate2": "parallel=ep parallel.replicate=2 trainer.devices=4",
+}
+VARIANTS = [
+    *(LAYOUTS[name] for name in ("fsdp2", "hsdp2x2")),
+    *(
+        f"{layout} parallel.dispatcher={dispatcher}"
+        for name, layout in LAYOUTS.items()
+        if name.startswith("ep")
+        for dispatcher in ("all_to_all", "all_gather")
+    ),
+]
+# Strong enough that a wrong factor on any term would show in the gate's gradient.
+BALANCES = {
+    "sequence": "balance=bias_seq_aux balance.aux_coeff=0.1 balance.z_coeff=0.01 topk.k=4",
+    "global": "balance=global_aux balance.aux_coeff=0.1 balance.bias_rate=0.001 topk.k=4",
+}
+
+
+def configure(*overrides):
+    return settle_device(compose([*SMALL, "data.global_batch=8", *" ".join(overrides).split()]))
+
+
+def crowding_the_first_experts(model, seed, std):
+    initialize(model, seed, std)
+    for layer in model.moe_layers():
+        layer.router.selection_bias[:2] = 10
+
+
+def traced(config, init=initialize):
+    with mock.patch.object(module, "initialize", init):
+        return trace_step(config)
+
+
+@functools.cache
+def one_process(*overrides, init=initialize):
+    """With the whole batch at once, and its own routing."""
+    return traced(reference_config(configure(*overrides)), init)
+
+
+def assert_same_step(traces, expected):
+    for trace in traces:
+        assert_close(trace.gradients, expected.gradients)
+        assert_close({name: trace.metrics[name] for name in expected.metrics}, expected.metrics)
+        assert torch.equal(trace.bias_updates, expected.bias_updates)
+
+
+def check(on_ranks, layout, model, init=initialize):
+    config = configure(model, layout, "data.micro_batch=1")
+    traces = on_ranks(config.trainer.devices, traced, config, init)
+    assert_same_step(traces, one_process(model, init=init))
+    return traces[0]
+
+
+@pytest.mark.parametrize("balance", BALANCES)
+@pytest.mark.parametrize("layout", VARIANTS)
+def test_equals_one_process(on_ranks, layout, balance):
+    assert check(on_ranks, layout, BALANCES[balance]).bias_updates.any()
+
+
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [
+        (f"{LAYOUTS['ep2xfsdp2']} model.recompute=true", BALANCES["global"]),
+        (f"{LAYOUTS['hsdp2x2']} model.recompute=true parallel.prefetch=false", BALANCES["sequence"]),
+        (f"{LAYOUTS['ep2']} backend=reference", "moe=gpt_oss topk.k=2"),
+        (LAYOUTS["ep4"], "moe=deepseek_v3 topk.groups=4 topk.keep_groups=2 topk.k=3"),
+        (LAYOUTS["ep2xfsdp2"], "moe=gpt_oss moe.num_experts=2 topk.k=2"),  # fewer experts than ranks
+        (LAYOUTS["ep2xfsdp2"], "moe.num_experts=6 topk.k=2 model.hidden=33 model.head_dim=8"),  # uneven shards
+        ("trainer.devices=4", "moe.num_experts=3 topk.k=2 model.hidden=34 model.head_dim=8"),
+    ],
+)
+def test_other_settings_equal_one_process(on_ranks, layout, model):
+    check(on_ranks, layout, model)
+
+
+@pytest.mark.parametrize("backend", ["grouped_mm", "reference"])
+@pytest.mark.parametrize("dispatcher", ["all_to_all", "all_gather"])
+def test_ranks_that_receive_no_token(on_ranks, dispatcher, backend):
+    layout = f"{LAYOUTS['ep4']} parallel.dispatcher={dispatcher} backend={backend}"
+    trace = check(on_ranks, layout, "balance=seq_aux topk.k=2", crowding_the_first_experts)
+    gradient = trace.gradients["layers.1.mlp.experts.down_proj"]
+    assert gradient[:2].any() and not gradient[2:].any()
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS["hsdp2x2"], f"{LAYOUTS['ep2xfsdp2']} model.recompute=true"])
+def test_mixed_precision(on_ranks, layout):
+    config = configure(layout, "trainer.precision=bf16 model.hidden=128 data.micro_batch=1 topk.k=4")
+    trace = on_ranks(4, traced, config)[0]
+    findings = compare(trace, trace_step(reference_config(config), trace.choices), "bf16")
+    assert [finding for finding in findings if not finding.passed] == []
+
+
+def held_bytes(config):
+    """Of parameters and optimizer state, after a step."""
+    modules, real = [], module.LanguageModel.configure_model
+
+    def remembered(self):
+        assert all(parameter.is_meta for parameter in self.parameters())
+        real(self)
+        modules.append(self)
+
+    with mock.patch.object(module.LanguageModel, "configure_model", remembered):
+        trace_step(config)
+    parameters, (optimizer,) = list(modules[0].parameters()), modules[0].trainer.optimizers
+    moments = [tensor for state in optimizer.state.values() for tensor in state.values()]
+    return sum(to_local(tensor).untyped_storage().nbytes() for tensor in (*parameters, *moments))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_memory_falls_with_the_ranks(on_ranks, name):
+    config = configure(LAYOUTS[name])
+    whole = held_bytes(configure())
+    for held in on_ranks(config.trainer.devices, held_bytes, config):
+        assert_close(held, whole / config.layout.shard, 0.01)
+
+
+def traffic(config):
+    """What the collective was really given for other ranks, forward and backward, in rows as wide as the model."""
+    sent, real = [], dist.all_to_all_single
+
+    def counted(output, rows, received=None, splits=None, **options):
+        if splits is not None and rows.shape[1] == config.model.hidden:
+            sent.append((sum(splits) - splits[dist.get_rank()]) * rows.shape[1] * rows.element_size())
+        return real(output, rows, received, splits, **options)
+
+    with mock.patch.object(dist, "all_to_all_single", counted):
+        return trace_step(config), sum(sent)
+
+
+def test_a_token_crosses_to_a_rank_once(on_ranks):
+    config = configure(LAYOUTS["ep2"], "moe.num_experts=160")
+    (trace, first), (_, second) = on_ranks(2, traffic, config)
+    logged, row = trace.metrics["perf/dispatch_bytes"], config.model.hidden * 4
+    assert first + second == 4 * logged  # there and back, and again in backward
+
+    home = torch.arange(8)[:, None, None, None] // 4  # the choices are in the order of the ranks
+    remote = torch.stack(list(trace.choices.values())) // 80 != home
+    assert logged == remote.any(-1).sum() * row
+    assert logged < remote.sum() * row / 3

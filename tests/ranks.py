@@ -1,0 +1,55 @@
+"""Processes that stay up as one gloo group for many tests, since starting them takes far longer than a test."""
+
+import multiprocessing
+import os
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+# Children fork from a clean process that has done the slow imports once.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["moe.training.run", "moe.training.verification", "torch._dynamo", "tests.support"])
+
+
+class Ranks:
+    def __init__(self, size, folder):
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = CONTEXT.Pipe()
+            self.pipes.append(ours)
+            self.processes.append(CONTEXT.Process(target=_serve, args=(theirs, rank, size, folder), daemon=True))
+            self.processes[-1].start()
+
+    @property
+    def alive(self):
+        return all(process.is_alive() for process in self.processes)
+
+    def run(self, function, *arguments):
+        """Every rank's result."""
+        for pipe in self.pipes:
+            pipe.send((function, arguments))
+        replies = [pipe.recv() if pipe.poll(200) else ("No answer.", None) for pipe in self.pipes]
+        if errors := [error for error, _ in replies if error]:
+            self.close()  # the ranks may be out of step
+            raise AssertionError(errors[0])
+        return [result for _, result in replies]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+def _serve(pipe, rank, size, folder):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GROUP_RANK="0")
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            pipe.send((None, function(*arguments)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))

@@ -1,0 +1,106 @@
+"""Real processes: other launchers, and every way in which a run is cut short."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+
+import pytest
+
+from moe.training.checkpoint import verify_checkpoint
+from moe.training.paths import checkpoints_in
+from tests.support import SMALL, assert_close, finish, read_rows, start, train
+
+ENDLESS = [*SMALL, "trainer.max_steps=1000000", "trainer.checkpoint_every=null", "trainer.val_every=null"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun_node(node, port):
+    options = f"--nnodes=2 --nproc-per-node=1 --node-rank={node} --master-addr=127.0.0.1 --master-port={port}"
+    return {"program": ("-m", "torch.distributed.run", *options.split(), "-m", "moe", "train")}
+
+
+def slurm_task(node, port):
+    slurm = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "NTASKS_PER_NODE": 1, "NODELIST": "127.0.0.1"}
+    slurm |= {"PROCID": node, "NODEID": node, "LOCALID": 0}
+    return {"env": {f"SLURM_{name}": str(value) for name, value in slurm.items()} | {"MASTER_PORT": str(port)}}
+
+
+@pytest.mark.parametrize("launcher", [torchrun_node, slurm_task])
+def test_two_nodes_train_together(tmp_path, launcher):
+    port = free_port()
+    nodes = [
+        start(*SMALL, "parallel=ep", "trainer.num_nodes=2", cwd=tmp_path, **launcher(node, port)) for node in (0, 1)
+    ]
+    outputs = [finish(node) for node in nodes]
+    assert "shard 2, ep 2" in outputs[0] and "step 1/4" not in outputs[1]
+    (folder,) = tmp_path.glob("outputs/*/*")
+    for row, expected in zip(read_rows(folder), train(tmp_path / "alone"), strict=True):
+        assert_close([row["train/loss"], row["train/grad_norm"]], [expected["train/loss"], expected["train/grad_norm"]])
+
+
+def processes_of(folder):
+    """Ids and command lines of the live processes that carry this test's mark in their environment."""
+    found = {}
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if f"MOE_TEST_MARK={folder}\0".encode() in (process / "environ").read_bytes():
+                found[int(process.name)] = (process / "cmdline").read_text()
+    return found
+
+
+def wait_for(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def running(folder, *arguments):
+    """A command that has logged a step. Afterwards, nothing that it started may be left."""
+    if not Path("/proc/self/environ").exists():
+        pytest.skip("finds processes through /proc")
+    # A shell's background jobs ignore SIGINT, and their children would inherit that.
+    interruptible = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    process = start(*ENDLESS, *arguments, cwd=folder, env={"MOE_TEST_MARK": str(folder)}, preexec_fn=interruptible)
+    try:
+        wait_for(
+            lambda: process.poll() is not None or any(f.stat().st_size for f in folder.rglob("metrics.jsonl")), 200
+        )
+        yield process
+        wait_for(lambda: not processes_of(folder), 30)
+    finally:
+        for pid in processes_of(folder):
+            os.kill(pid, signal.SIGKILL)
+
+
+@pytest.mark.parametrize("arguments", ["", "-m seed=0,1 trainer.devices=2"])
+def test_sigterm_saves_and_exits(tmp_path, arguments):
+    with running(tmp_path, *arguments.split()) as process:
+        process.terminate()
+        output = finish(process, status=143)
+    (folder,) = (file.parent for file in tmp_path.rglob("metrics.jsonl"))  # a sweep starts no other job
+    assert [verify_checkpoint(path).step for path in checkpoints_in(folder)] == [read_rows(folder)[-1]["step"]]
+    assert f"resume={folder}" in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize("arguments", ["", "-m seed=0,1 trainer.devices=2"])
+def test_ctrl_c_leaves_no_process(tmp_path, arguments):
+    with running(tmp_path, "logger=wandb", *arguments.split()) as process:
+        os.killpg(process.pid, signal.SIGINT)
+        output = finish(process, status=130)
+    assert "Traceback" not in output and len(list(tmp_path.rglob("metrics.jsonl"))) == 1
+
+
+def test_a_rank_that_dies_ends_the_run(tmp_path):
+    with running(tmp_path, "parallel=ep", "trainer.devices=2") as process:
+        ranks = sorted(pid for pid, command in processes_of(tmp_path).items() if "spawn_main" in command)
+        os.kill(ranks[1], signal.SIGKILL)
+        assert "Rank 1 was killed by SIGKILL" in finish(process, status=1)
