@@ -24,6 +24,9 @@ moe:
   activation: swiglu # swiglu, geglu, reglu, clamped_swiglu or gpt_oss_swiglu
   activation_limit: null # where the two clamped forms clamp; null is 10 and 7
   linear_bias: false # biases on the experts' two projections
+  capacity_factor: null # an expert takes at most this times an even share of a micro-batch's slots; null drops none
+  drop_by: score # a full expert keeps the highest weights (score) or the earliest tokens (position)
+  pad_to_capacity: false # size buffers and messages by the capacity, so that no shape depends on the routing
 
 router:
   score: ??? # softmax, topk_softmax, sigmoid or sqrtsoftplus
@@ -63,13 +66,17 @@ model:
   recompute: false # recompute each block in backward, to save memory
   compile: false # torch.compile each block
 
+backend:
+  permute_fusion: auto # backend=npu: auto, true or false
+  gate: matmul # backend=npu: matmul, or pypto for our PyPTO kernel
+
 parallel:
   fsdp: true # false leaves a lone device unsharded; several ranks always shard
   replicate: 1 # copies of the sharded model; null is one per node, or 2 on one node
   ep: 1 # ranks that divide the experts among them; null is all the ranks of a copy
   dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
   prefetch: true # gather the next block's weights while this one computes
-  collectives: auto # auto (NCCL on GPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
+  collectives: auto # auto (NCCL on GPUs, hccl on NPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
 
 hydra:
   output_subdir: null # run.json holds the config; Hydra would overwrite an earlier run's before we could refuse

@@ -1,8 +1,8 @@
 max_steps: 200 # optimizer steps; the last always logs, validates and saves
-accelerator: auto # auto, cpu or cuda
+accelerator: auto # auto, cpu, cuda or npu
 devices: 1 # ranks per node
 num_nodes: 1 # more than one needs torchrun or Slurm
-precision: auto # fp32, or bf16 compute with fp32 master weights; auto is bf16 on a GPU
+precision: auto # fp32, or bf16 compute with fp32 master weights; auto is fp32 only on a CPU
 log_every: 10 # optimizer steps between logged rows
 val_every: 100 # between validations; null for the last step only
 checkpoint_every: 100 # between checkpoints; null for the last step only

@@ -24,11 +24,12 @@ def main(arguments: Sequence[str]) -> None:
     config = compose(arguments)
     # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
     from moe.training.launch import launch
-    from moe.training.verification import compare, reference_config, trace_small_step, trace_step
+    from moe.training.tracing import trace_step
+    from moe.training.verification import compare, reference_config, trace_small_step
 
     config, trace = launch(trace_small_step, config)
     log.info(f"Ran one step with {config.layout}. Now the reference:")
-    findings = compare(trace, trace_step(reference_config(config), trace.choices), config.trainer.precision)
+    findings = compare(trace, trace_step(reference_config(config), trace), config.trainer.precision)
 
     log.info(f"\n{'':32}{'error':>10}{'tolerance':>11}")
     for finding in findings:

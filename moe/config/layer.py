@@ -17,9 +17,17 @@ class MoEConfig:
     activation: str = "swiglu"
     activation_limit: float | None = None
     linear_bias: bool = False
+    capacity_factor: float | None = None
+    drop_by: str = "score"
+    pad_to_capacity: bool = False
 
     def __post_init__(self) -> None:
-        require_positive("moe", self, "num_experts", "activation_limit")
+        require_positive("moe", self, "num_experts", "activation_limit", "capacity_factor")
+        require_choice("moe.drop_by", self.drop_by, ("score", "position"))
+        require(
+            self.capacity_factor is not None or not self.pad_to_capacity,
+            "moe.pad_to_capacity=true needs a capacity to pad to. Set moe.capacity_factor, for example to 1.25.",
+        )
         require_non_negative("moe", self, "num_shared")
         require_choice("moe.activation", self.activation, ACTIVATIONS)
         require(
@@ -81,6 +89,18 @@ class TopKConfig:
             f"topk.group_score_top={self.group_score_top} is more than the {size} in each of topk.groups="
             f"{self.groups} groups of experts. Lower it, or make fewer groups.",
         )
+
+
+@dataclass(kw_only=True)
+class BackendConfig:
+    name: str
+    permute_fusion: str = "auto"
+    gate: str = "matmul"
+
+    def __post_init__(self) -> None:
+        self.permute_fusion = self.permute_fusion.lower()  # YAML's booleans arrive as "True" and "False"
+        require_choice("backend.permute_fusion", self.permute_fusion, ("auto", "true", "false"))
+        require_choice("backend.gate", self.gate, ("matmul", "pypto"))
 
 
 def check_routing(num_experts: int, router: RouterConfig, topk: TopKConfig) -> None:

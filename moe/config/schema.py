@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from moe.config.errors import require, require_choice, require_non_negative, require_positive
-from moe.config.layer import MoEConfig, RouterConfig, TopKConfig, check_routing
+from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig, check_routing
 from moe.config.layout import Layout, ParallelConfig, arrange
 from moe.config.model import ModelConfig
 
@@ -23,11 +23,6 @@ class BalanceConfig:
         require_non_negative("balance", self, "aux_coeff", "z_coeff", "bias_rate")
         require_choice("balance.scope", self.scope, SCOPES)
         require_choice("balance.global_counts", self.global_counts, ("exact", "running"))
-
-
-@dataclass(kw_only=True)
-class BackendConfig:
-    name: str
 
 
 @dataclass(kw_only=True)
@@ -84,7 +79,7 @@ class TrainerConfig:
     def __post_init__(self) -> None:
         self.precision = LIGHTNING_PRECISIONS.get(self.precision, self.precision)
         require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
-        require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda"))
+        require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "npu"))
         require_positive("trainer", self, "max_steps", "devices", "num_nodes")
         require_positive("trainer", self, "log_every", "val_every", "checkpoint_every", "keep_checkpoints")
 

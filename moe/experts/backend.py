@@ -14,7 +14,7 @@ from moe.experts.activations import Activation
 from moe.experts.weights import ExpertWeights
 
 BACKENDS = tuple(module.name for module in pkgutil.iter_modules(backends.__path__))
-_PREFERRED = ("grouped_mm", "reference")
+_PREFERRED = ("npu", "grouped_mm", "reference")
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,30 @@ class Workload:
     width: int
 
 
+@dataclass(frozen=True)
+class Hints:
+    """What a backend may use or ignore. The result is the same either way."""
+
+    max_slots: int | None = None  # no more slots than this are not sentinels, so buffers need not have T * K rows
+    capacity: int | None = None  # no expert has more slots than this, so each may get a buffer of that many rows
+    fuse_permute: bool = True  # where a backend has both ways
+
+
+NO_HINTS = Hints()
+
+
 class Backend(Protocol):
     def obstacle(self, workload: Workload) -> str | None:
         """Why this backend cannot compute the workload, as words that follow "it"; None if it can."""
 
     def compute(
-        self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, max_slots: int | None
+        self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints
     ) -> Tensor:
         """The weighted sum [T, H] of the experts `expert_ids` [T, K] applied to `hidden` [T, H].
 
         `hidden` and `experts` are plain tensors of one dtype, and `weights` [T, K] is at least fp32. An id at or above
-        the number of experts is a sentinel: its slot adds nothing to the output or to any gradient. `max_slots` bounds
-        the number of other slots where the caller knows it, so that buffers need not be T * K rows long.
+        the number of experts is a sentinel: its slot adds nothing to the output or to any gradient. A token's other
+        ids are distinct.
         """
 
 
@@ -50,7 +62,7 @@ def choose_backend(name: str, workload: Workload) -> tuple[str, str]:
     """The backend that will run, and the reason. One that was asked for by name runs, or this raises."""
     best = next(option for option in _PREFERRED if load_backend(option).obstacle(workload) is None)
     if name == "auto":
-        return best, f"the fastest on {workload.device.type} that needs nothing beyond PyTorch"
+        return best, f"the first of {', '.join(_PREFERRED)} that runs here"
     if (obstacle := load_backend(name).obstacle(workload)) is not None:
         raise UserError(f"backend={name} cannot run: it {obstacle}\nbackend={best} will run here.")
     return name, "as asked"
@@ -68,10 +80,10 @@ def run_experts(
     expert_ids: Tensor,
     weights: Tensor,
     experts: ExpertWeights,
-    max_slots: int | None = None,
+    hints: Hints = NO_HINTS,
 ) -> Tensor:
     """`backend.compute` for weights of any dtype and orientation, DTensors included."""
     dtype = compute_dtype(hidden)
     weights = weights.to(torch.promote_types(dtype, torch.float32))
     with torch.autocast(hidden.device.type, enabled=False):
-        return backend.compute(hidden.to(dtype), expert_ids, weights, experts.prepared(dtype), max_slots)
+        return backend.compute(hidden.to(dtype), expert_ids, weights, experts.prepared(dtype), hints)

@@ -4,18 +4,19 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.errors import require_choice
-from moe.config.layer import MoEConfig
+from moe.config.layer import BackendConfig, MoEConfig
 from moe.experts.activations import Activation
-from moe.experts.backend import BACKENDS, Workload, choose_backend, compute_dtype, load_backend, run_experts
+from moe.experts.backend import BACKENDS, Hints, Workload, choose_backend, compute_dtype, load_backend, run_experts
 from moe.experts.weights import ExpertWeights
 
 
 class Experts(nn.Module):
-    def __init__(self, hidden: int, width: int, config: MoEConfig, backend: str) -> None:
+    def __init__(self, hidden: int, width: int, config: MoEConfig, backend: BackendConfig) -> None:
         super().__init__()
-        require_choice("backend", backend, ("auto", *BACKENDS))
+        require_choice("backend", backend.name, ("auto", *BACKENDS))
         count = config.num_experts
-        self.hidden, self.width, self.backend = hidden, width, backend
+        self.hidden, self.width, self.backend = hidden, width, backend.name
+        self.fuse_permute = backend.permute_fusion != "false"
         self.activation = Activation(config.activation, config.activation_limit)
         self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * width, hidden))
         self.down_proj = nn.Parameter(torch.empty(count, hidden, width))
@@ -28,14 +29,15 @@ class Experts(nn.Module):
             bound = parameter.shape[-1] ** -0.5 if parameter.ndim == 3 else 0.0  # nn.Linear's for the matrices
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, max_slots: int | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, hints: Hints) -> Tensor:
         # Chosen per call, because a module learns its device and precision only from its input.
         activation = self.activation
         name = _choose(self.backend, hidden.device, compute_dtype(hidden), activation.name, self.hidden, self.width)
         experts = ExpertWeights(
             self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, activation
         )
-        return run_experts(_LOADED[name], hidden, expert_ids, weights, experts, max_slots)
+        hints = Hints(hints.max_slots, hints.capacity, self.fuse_permute)
+        return run_experts(_LOADED[name], hidden, expert_ids, weights, experts, hints)
 
     def extra_repr(self) -> str:
         return f"{len(self.down_proj)} x {self.width}, {self.activation.name}, backend={self.backend}"

@@ -37,6 +37,18 @@ def sort_slots(ids: Tensor, num_destinations: int) -> Permutation:
     return Permutation(slots, destinations, ends, rows.view_as(ids), ids < num_destinations)
 
 
+def pad_slots(live: Tensor, size: int) -> Permutation:
+    """`size` rows for each destination, whatever the routing. Slot d of a token goes to destination d if `live` [T, D].
+
+    No destination may have more live slots than `size`. Its spare rows hold tokens that it does not need.
+    """
+    destinations = torch.arange(live.shape[1], device=live.device)
+    tokens = (~live).T.int().argsort(dim=1, stable=True)[:, :size]  # [D, size], the live ones first
+    slots = (tokens * len(destinations) + destinations[:, None]).flatten()
+    rows = destinations * size + live.cumsum(0) - 1
+    return Permutation(slots, slots % len(destinations), (destinations.int() + 1) * size, rows, live)
+
+
 def spread(values: Tensor, permutation: Permutation) -> Tensor:
     """[T, H] -> [R, H]: a copy of its token for every row. The gradient of sentinel rows is never used."""
     return _Spread.apply(values, permutation.tokens, permutation.rows, permutation.live)

@@ -35,7 +35,7 @@ class Block(nn.Module):
                 moe=moe,
                 topk=config.topk,
                 router=config.router,
-                backend=config.backend.name,
+                backend=config.backend,
             )
         else:
             activation = Activation(moe.activation, moe.activation_limit)

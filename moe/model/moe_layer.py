@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.errors import UserError
-from moe.config.layer import MoEConfig, RouterConfig, TopKConfig
+from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
 from moe.experts.backend import compute_dtype
 from moe.experts.module import Experts
 from moe.model.mlp import MLP
 from moe.parallel.dispatch import Dispatcher, LocalDispatcher
+from moe.routing.capacity import expert_capacity, over_capacity
 from moe.routing.router import Router
 from moe.routing.stats import RoutingStats
 
@@ -31,14 +32,16 @@ class MoELayer(nn.Module):
         moe: MoEConfig,
         topk: TopKConfig,
         router: RouterConfig | None = None,
-        backend: str = "auto",
+        backend: str | BackendConfig = "auto",
     ) -> None:
         super().__init__()
-        self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk)
+        self.config = moe
+        backend = BackendConfig(name=backend) if isinstance(backend, str) else backend
+        self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate)
         self.experts = Experts(hidden, expert_width, moe, backend)
         shared_width = moe.num_shared * expert_width
         self.shared_experts = MLP(hidden, shared_width, self.experts.activation) if shared_width else None
-        self.dispatcher: Dispatcher = LocalDispatcher()
+        self.dispatcher: Dispatcher = LocalDispatcher(moe.num_experts)
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> tuple[Tensor, RoutingStats]:
         """`hidden` is [B, S, H], or [T, H] for one sequence. `mask` [B, S] or [T] is false at padding.
@@ -54,14 +57,23 @@ class MoELayer(nn.Module):
             )
         tokens = hidden.flatten(0, -2)
         sequences = (math.prod(hidden.shape[:-2]), hidden.shape[-2])
-        routing = self.router(tokens.unflatten(0, sequences), mask.bool().reshape(sequences))
+        expert_ids, weights, stats = self.router(tokens.unflatten(0, sequences), mask.bool().reshape(sequences))
+        capacity = expert_capacity(len(tokens), self.router.topk.k, self.config)
+        if capacity is not None:
+            dropped = self._drop(expert_ids, weights, capacity)
+            expert_ids = expert_ids.masked_fill(dropped, self.config.num_experts)
+            stats = stats.updated(dropped=dropped.view_as(stats.dropped))
 
-        transfer = self.dispatcher.dispatch(tokens.to(compute_dtype(tokens)), routing.expert_ids, routing.weights)
+        pad_to = capacity if self.config.pad_to_capacity else None
+        transfer = self.dispatcher.dispatch(tokens.to(compute_dtype(tokens)), expert_ids, weights, pad_to)
         shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while the tokens travel
         output = transfer.finish(self.experts)
         if shared is not None:
             output = output + shared
-        return output.view_as(hidden), routing.stats._replace(bytes_sent=routing.stats.bytes_sent + transfer.bytes_sent)
+        return output.view_as(hidden), stats.updated(bytes_sent=stats.bytes_sent + transfer.bytes_sent)
+
+    def _drop(self, expert_ids: Tensor, weights: Tensor, capacity: int) -> Tensor:
+        return over_capacity(expert_ids, weights, capacity, self.config)
 
     def update_bias(self, counts: Tensor, rate: float) -> None:
         """Moves the selection bias by `rate` against the load.

@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe.experts.permutation import collect, sort_slots, spread
+from moe.experts.backend import NO_HINTS, Hints
+from moe.experts.permutation import Permutation, collect, pad_slots, sort_slots, spread
 
-# (hidden, local expert ids, weights, a bound on the slots that are not sentinels) -> the weighted sum
-LocalExperts = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
+# (hidden, local expert ids, weights, hints) -> the weighted sum
+LocalExperts = Callable[[Tensor, Tensor, Tensor, Hints], Tensor]
 
 
 class Transfer(NamedTuple):
@@ -22,15 +23,25 @@ class Transfer(NamedTuple):
 
 
 class Dispatcher(Protocol):
-    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
-        """Takes this rank's `hidden` [T, H], and ids among all the experts with their `weights`, both [T, K]."""
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> Transfer:
+        """Takes this rank's `hidden` [T, H], and ids among all the experts with their `weights`, both [T, K].
+
+        With `pad_to`, no expert has more slots than that, every rank has the same T, and no shape depends on the ids.
+        """
+
+
+def _padded(num_experts: int, capacity: int | None, senders: int = 1) -> Hints:
+    return NO_HINTS if capacity is None else Hints(num_experts * senders * capacity, senders * capacity)
 
 
 class LocalDispatcher:
     """Every expert is here."""
 
-    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
-        return Transfer(lambda experts: experts(hidden, expert_ids, weights, None), 0)
+    def __init__(self, num_experts: int) -> None:
+        self.num_experts = num_experts
+
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> Transfer:
+        return Transfer(lambda experts: experts(hidden, expert_ids, weights, _padded(self.num_experts, pad_to)), 0)
 
 
 class _ShardedDispatcher:
@@ -55,42 +66,48 @@ class AllToAllDispatcher(_ShardedDispatcher):
     """A token goes once to each rank that holds any of its experts, and that rank returns their weighted sum."""
 
     @torch.compiler.disable
-    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> Transfer:
         owners = (expert_ids // self.local_experts).clamp(max=self.ranks)
         slots = owners.new_zeros(len(owners), self.ranks + 1).scatter_add(1, owners, torch.ones_like(owners))[:, :-1]
-        needed = slots > 0  # [T, ranks]
-        visits = torch.where(needed, torch.arange(self.ranks, device=owners.device), self.ranks)
-        visits = visits.sort(dim=1).values[:, : expert_ids.shape[1]]  # a token visits at most K ranks
-
-        outgoing = torch.stack([needed.sum(0), slots.sum(0)], dim=1)  # rows and slots for each rank
-        incoming = torch.empty_like(outgoing)
-        dist.all_to_all_single(incoming, outgoing, group=self.group)
-        sent, _, received, received_slots = torch.cat([outgoing, incoming], dim=1).T.tolist()  # the one host sync
-
-        order = sort_slots(visits, self.ranks).trimmed(sum(sent))
+        if pad_to is None:
+            order, sent, received, hints = self._agree_on_sizes(slots, expert_ids.shape[1])
+        else:
+            sent = received = [min(len(hidden), self.local_experts * pad_to)] * self.ranks
+            order, hints = pad_slots(slots > 0, sent[0]), _padded(self.local_experts, pad_to, self.ranks)
         there, back = _all_to_all(sent, received, self.group), _all_to_all(received, sent, self.group)
         arrive = _start(there, back, spread(hidden, order), spread(self._pack(expert_ids, weights), order))
 
         @torch.compiler.disable
         def finish(experts: LocalExperts) -> Tensor:
             rows, row_slots = arrive()
-            (returned,) = _start(back, there, experts(rows, *self._unpack(row_slots), sum(received_slots)))()
+            (returned,) = _start(back, there, experts(rows, *self._unpack(row_slots), hints))()
             return collect(returned, order)
 
         return Transfer(finish, (sum(sent) - sent[self.rank]) * hidden.shape[1] * hidden.element_size())
+
+    def _agree_on_sizes(self, slots: Tensor, k: int) -> tuple[Permutation, list[int], list[int], Hints]:
+        """From each token's slots on each rank [T, ranks]: the order to send in, and the rows to and from each rank."""
+        needed = slots > 0
+        visits = torch.where(needed, torch.arange(self.ranks, device=slots.device), self.ranks)
+        visits = visits.sort(dim=1).values[:, :k]  # a token visits at most K ranks
+        outgoing = torch.stack([needed.sum(0), slots.sum(0)], dim=1)
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        sent, _, received, received_slots = torch.cat([outgoing, incoming], dim=1).T.tolist()  # the one host sync
+        return sort_slots(visits, self.ranks).trimmed(sum(sent)), sent, received, Hints(sum(received_slots))
 
 
 class AllGatherDispatcher(_ShardedDispatcher):
     """Every rank sees every token. More traffic, but static shapes and no host sync. Ranks must have equal T."""
 
     @torch.compiler.disable
-    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Transfer:
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> Transfer:
         arrive = _start(self._gather, self._scatter_sums, hidden, self._pack(expert_ids, weights))
 
         @torch.compiler.disable
         def finish(experts: LocalExperts) -> Tensor:
             rows, row_slots = arrive()
-            partial = experts(rows, *self._unpack(row_slots), None)
+            partial = experts(rows, *self._unpack(row_slots), _padded(self.local_experts, pad_to, self.ranks))
             return _start(self._scatter_sums, self._gather, partial)()[0]
 
         return Transfer(finish, (self.ranks - 1) * hidden.numel() * hidden.element_size())

@@ -37,11 +37,13 @@ def weigh(logits: Tensor, expert_ids: Tensor, router: RouterConfig) -> tuple[Ten
 class Router(nn.Module):
     selection_bias: Tensor  # [E] fp32
 
-    def __init__(self, hidden: int, num_experts: int, config: RouterConfig, topk: TopKConfig) -> None:
+    def __init__(
+        self, hidden: int, num_experts: int, config: RouterConfig, topk: TopKConfig, gate: str = "matmul"
+    ) -> None:
         super().__init__()
         check_routing(num_experts, config, topk)
         self.num_experts, self.config, self.topk = num_experts, config, topk
-        self.gate = Gate(hidden, num_experts, bias=config.logit_bias)
+        self.gate = Gate(hidden, num_experts, config.logit_bias, gate)
         self.register_buffer("selection_bias", torch.zeros(num_experts, dtype=torch.float32))
 
     def forward(self, hidden: Tensor, mask: Tensor) -> Routing:
@@ -57,6 +59,7 @@ class Router(nn.Module):
         counts = slots.new_zeros(batch, self.num_experts + 1).scatter_add(1, slots, torch.ones_like(slots))
         stats = RoutingStats(
             expert_ids=expert_ids.unflatten(0, mask.shape),
+            dropped=torch.zeros_like(expert_ids, dtype=torch.bool).unflatten(0, mask.shape),
             counts=counts[:, :-1],
             score_sums=scores.masked_fill(padding, 0).unflatten(0, mask.shape).sum(1),
             z_sums=logits.logsumexp(-1).square().view_as(mask).masked_fill(~mask, 0).sum(1),

@@ -14,7 +14,8 @@ class RoutingStats(NamedTuple):
     """Sums over each sequence's tokens, without padding. `stack` adds a leading axis L to every field."""
 
     expert_ids: Tensor  # [B, S, K] int64; E at padding
-    counts: Tensor  # [B, E] int64: slots given to each expert
+    dropped: Tensor  # [B, S, K] bool: slots that a capacity limit then refused
+    counts: Tensor  # [B, E] int64: slots that chose each expert, dropped ones included
     score_sums: Tensor  # [B, E] fp32: scores normalised over all experts
     z_sums: Tensor  # [B] fp32: logsumexp(logits) squared
     tokens: Tensor  # [B] int64
@@ -23,6 +24,10 @@ class RoutingStats(NamedTuple):
     @staticmethod
     def stack(layers: Sequence["RoutingStats"]) -> "RoutingStats":
         return RoutingStats(*(torch.stack(field) for field in zip(*layers, strict=True)))
+
+    def updated(self, **fields: Tensor) -> "RoutingStats":
+        """`_replace`, whose result torch 2.11 cannot return from a compiled graph."""
+        return RoutingStats(*(fields.get(name, value) for name, value in zip(self._fields, self, strict=True)))
 
     def aux_loss(self, scope: str = "micro_batch") -> Tensor:
         """`E * sum_i(f_i * P_i)`, 1 when balanced: over all the tokens, or per `sequence` and averaged by length."""

@@ -14,7 +14,14 @@ from tqdm import tqdm
 
 from moe.config.schema import Config
 from moe.parallel.collectives import on_first_rank, sum_over_ranks
-from moe.training.checkpoint import Progress, load_checkpoint, save_checkpoint, training_state
+from moe.training.checkpoint import (
+    Progress,
+    load_checkpoint,
+    random_state,
+    restore_random_state,
+    save_checkpoint,
+    training_state,
+)
 from moe.training.paths import checkpoint_path
 from moe.training.run_folder import RunFolder
 
@@ -65,6 +72,7 @@ class Checkpointer(Callback):
         signal.signal(signal.SIGTERM, self._on_sigterm)
         if self.resume_from is not None:
             load_checkpoint(self.resume_from, training_state(module.decoder, trainer.optimizers[0]))
+            restore_random_state(self.resume_from, module.device)
 
     def _on_sigterm(self, *_: Any) -> None:
         self.terminated = True
@@ -73,7 +81,7 @@ class Checkpointer(Callback):
         # The signal reaches ranks at different moments, or only one of them; all must stop at the same step.
         stop = bool(sum_over_ranks(torch.tensor(int(self.terminated), device=module.device)))
         if stop or self.schedule.is_due(module.step, self.schedule.checkpoint_every):
-            state = training_state(module.decoder, trainer.optimizers[0])
+            state = training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device)
             save_checkpoint(
                 checkpoint_path(self.folder.path, module.step), state, replace(self.progress, step=module.step)
             )

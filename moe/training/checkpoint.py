@@ -50,6 +50,26 @@ def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[s
     return state | {f"optim.{name}.{kind}": tensor for name in moments for kind, tensor in moments[name].items()}
 
 
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    """Of this rank's generators."""
+    state = {f"rng.{rank()}.cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[f"rng.{rank()}.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore_random_state(path: Path, device: torch.device) -> None:
+    """A rank or a kind of device that the saving run lacked keeps the state that the seed gave it."""
+    saved: Any = _TensorsOnlyReader(path).read_metadata().state_dict_metadata
+    state = {name: now for name, now in random_state(device).items() if name in saved and saved[name].size == now.shape}
+    load_checkpoint(path, state)
+    for name, tensor in state.items():
+        if name.endswith(".cpu"):
+            torch.set_rng_state(tensor)
+        else:
+            torch.get_device_module(device).set_rng_state(tensor, device)
+
+
 def save_checkpoint(path: Path, state: dict[str, Tensor], progress: Progress) -> None:
     """`path` appears only once the checkpoint is whole and on disk."""
     partial = path.with_name(f".{path.name}.partial")
@@ -164,6 +184,7 @@ class _IndexUnpickler(pickle.Unpickler):
             ("torch.serialization", "_get_layout"),
             ("torch", "Size"),
             ("torch", "float32"),
+            ("torch", "uint8"),
         ]
     )
 

@@ -2,7 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -10,22 +12,35 @@ from moe.config.errors import require
 from moe.config.schema import Config
 from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
+from moe.training.ascend import npu_count, settle_npu_options
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
+class _Kind(NamedTuple):
+    noun: str
+    devices: Callable[[], int]
+    collectives: str
+
+
+_ACCELERATORS = {"cuda": _Kind("GPU", torch.cuda.device_count, "nccl"), "npu": _Kind("NPU", npu_count, "hccl")}
+
+
 def settle_device(config: Config) -> Config:
     """`config` with its accelerator and precision decided. Starts no CUDA context, so a launcher may call it."""
-    trainer, gpus = config.trainer, torch.cuda.device_count()
-    accelerator = trainer.accelerator if trainer.accelerator != "auto" else "cuda" if gpus else "cpu"
-    if accelerator == "cuda":
-        require(gpus, "trainer.accelerator=cuda, but PyTorch sees no GPU. Use trainer.accelerator=cpu.")
+    trainer = config.trainer
+    accelerator = trainer.accelerator
+    if accelerator == "auto":
+        accelerator = next((name for name, kind in _ACCELERATORS.items() if kind.devices()), "cpu")
+    if accelerator != "cpu":
+        noun, count = _ACCELERATORS[accelerator].noun, _ACCELERATORS[accelerator].devices()
+        require(count, f"trainer.accelerator={accelerator}, but PyTorch sees no {noun}. Use trainer.accelerator=cpu.")
         require(
-            trainer.devices <= gpus or config.parallel.collectives == "gloo",
-            f"trainer.devices={trainer.devices}, but PyTorch sees {gpus} GPU(s). Lower it, or let ranks share a GPU "
-            "with parallel.collectives=gloo, or use trainer.accelerator=cpu.",
+            trainer.devices <= count or config.parallel.collectives == "gloo",
+            f"trainer.devices={trainer.devices}, but PyTorch sees {count} {noun}(s). Lower it, or let ranks share a "
+            "GPU with parallel.collectives=gloo, or use trainer.accelerator=cpu.",
         )
     precision = trainer.precision if trainer.precision != "auto" else "fp32" if accelerator == "cpu" else "bf16"
     return replace(config, trainer=replace(trainer, accelerator=accelerator, precision=precision))
@@ -42,15 +57,22 @@ def settle_backend(config: Config) -> Config:
     )
     name, reason = choose_backend(config.backend.name, workload)
     log.info(f"Backend: {name} ({reason}), in {config.trainer.precision} on {config.trainer.accelerator}.")
-    return replace(config, backend=replace(config.backend, name=name))
+    return settle_npu_options(replace(config, backend=replace(config.backend, name=name)), workload.device)
+
+
+def collectives_backend(config: Config) -> str:
+    if config.trainer.accelerator == "cpu" or config.parallel.collectives == "gloo":
+        return "gloo"
+    return _ACCELERATORS[config.trainer.accelerator].collectives
 
 
 def node_devices(config: Config) -> list[torch.device]:
     """The device of each of this node's ranks."""
-    ranks = range(config.trainer.devices)
-    if config.trainer.accelerator == "cpu":
+    ranks, accelerator = range(config.trainer.devices), config.trainer.accelerator
+    if accelerator == "cpu":
         return [torch.device("cpu") for _ in ranks]
-    return [torch.device("cuda", rank % torch.cuda.device_count()) for rank in ranks]
+    count = _ACCELERATORS[accelerator].devices()
+    return [torch.device(accelerator, rank % count) for rank in ranks]
 
 
 def own_device(config: Config) -> torch.device:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from moe.config.errors import RankFailed, UserError, require
 from moe.config.schema import Config
 from moe.training.console import configure_console
-from moe.training.hardware import own_device, settle_device
+from moe.training.hardware import collectives_backend, own_device, settle_device
 
 T = TypeVar("T")
 
@@ -79,13 +79,9 @@ def _run_rank(work: Callable[[Config], T], config: Config) -> T:
     configure_console(int(os.environ["RANK"]))
     if not config.layout.sharded:
         return work(config)
-    device = own_device(config)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if device.type == "cpu" or config.parallel.collectives == "gloo":
-        dist.init_process_group("gloo")
-    else:
-        dist.init_process_group("nccl", device_id=device)
+    device, backend = own_device(config), collectives_backend(config)
+    torch.get_device_module(device).set_device(device)
+    dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
     result = work(config)
     dist.destroy_process_group()  # not after an error: it could wait for ranks that never come
     return result

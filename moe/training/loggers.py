@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import netrc
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -60,6 +61,7 @@ def _local_logger(name: str, folder: RunFolder) -> Iterator[Record]:
     logger: CSVLogger | TensorBoardLogger
     if name == "csv":
         (folder.path / "metrics.csv").unlink(missing_ok=True)
+        warnings.filterwarnings("ignore", message="Experiment logs directory")  # says it deletes files; it does not
         logger = CSVLogger(folder.path, name="", version="", flush_logs_every_n_steps=1)
     else:
         logger = TensorBoardLogger(folder.path, name="tensorboard", version="", default_hp_metric=False, purge_step=1)

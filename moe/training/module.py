@@ -48,6 +48,7 @@ class LanguageModel(LightningModule):
         if isinstance(strategy, ShardedStrategy):
             shard_decoder(self.decoder, strategy.meshes, self.config.parallel, DTYPES[self.config.trainer.precision])
         self.decoder.to_empty(device=strategy.root_device)
+        torch.manual_seed(self.config.seed + self.global_rank)
         initialize(self.decoder, self.config.seed, self.config.model.init_std)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -75,6 +76,8 @@ class LanguageModel(LightningModule):
             "train/grad_norm": norm,
             "moe/max_violation": max_violation(totals.counts).mean(),
         }
+        if config.moe.capacity_factor is not None:
+            on_device["moe/dropped_share"] = totals.dropped / totals.counts.sum()
         metrics = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))
         _require_finite(metrics, step)
 

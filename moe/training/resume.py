@@ -15,7 +15,14 @@ log = logging.getLogger(__name__)
 
 # What fixes the function that the weights compute, or the batch of each step.
 _FIXED = ("seed", "model.", "moe.", "router.", "topk.", "data.")
-_FREE = ("model.recompute", "model.compile", "data.path", "data.micro_batch", "data.max_val_tokens")
+_FREE = (
+    "moe.pad_to_capacity",
+    "model.recompute",
+    "model.compile",
+    "data.path",
+    "data.micro_batch",
+    "data.max_val_tokens",
+)
 # These may change, but a forgotten override would do so silently.
 _REPORTED = ("balance.", "optim.", "trainer.max_steps")
 

@@ -29,6 +29,7 @@ class StepTotals(NamedTuple):
     aux_loss: Tensor  # [L]
     z_loss: Tensor  # [L]
     counts: Tensor  # [L, E]
+    dropped: Tensor  # []: slots, over all layers
     bytes_sent: Tensor  # []
 
 
@@ -52,14 +53,15 @@ def accumulate_gradients(
                 objective = objective + coefficient * term.sum()
         backward(objective / tokens)
         bytes_sent = stats.bytes_sent.sum().to(counts.device, non_blocking=True)
-        parts.append([part.detach() for part in (loss, aux_sum, z_sum, score_sums, counts, bytes_sent)])
+        sums = (loss, aux_sum, z_sum, score_sums, counts, stats.dropped.sum(), bytes_sent)
+        parts.append([each.detach() for each in sums])
 
-    loss, aux_sum, z_sum, score_sums, counts, bytes_sent = (
+    loss, aux_sum, z_sum, score_sums, counts, dropped, bytes_sent = (
         sum_over_ranks(_total(column)) for column in zip(*parts, strict=True)
     )
     if balance.scope == "global":  # exact, whatever estimate the gradient used
         aux_sum = aux_loss_sum(counts, score_sums)
-    return StepTotals(loss / tokens, aux_sum / tokens, z_sum / tokens, counts, bytes_sent)
+    return StepTotals(loss / tokens, aux_sum / tokens, z_sum / tokens, counts, dropped, bytes_sent)
 
 
 class _GlobalCounts:

@@ -11,7 +11,8 @@ from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStra
 
 from moe.config.schema import Config
 from moe.parallel.meshes import Meshes, build_meshes
-from moe.training.hardware import node_devices, own_device
+from moe.training.ascend import NPUAccelerator
+from moe.training.hardware import collectives_backend, node_devices, own_device
 
 
 class _Trainer(Trainer):
@@ -30,7 +31,11 @@ class ShardedStrategy(ModelParallelStrategy):
     meshes: Meshes
 
     def __init__(self, config: Config) -> None:
-        super().__init__(data_parallel_size=config.trainer.world_size, tensor_parallel_size=1)
+        super().__init__(
+            data_parallel_size=config.trainer.world_size,
+            tensor_parallel_size=1,
+            process_group_backend=collectives_backend(config),
+        )
         self.layout = config.layout
         self.parallel_devices = node_devices(config)
 
@@ -52,7 +57,7 @@ def build_trainer(config: Config, callbacks: Sequence[Callback]) -> Trainer:
     else:
         strategy, environment = SingleDeviceStrategy(own_device(config)), LightningEnvironment()
     return _Trainer(
-        accelerator=config.trainer.accelerator,
+        accelerator=NPUAccelerator() if config.trainer.accelerator == "npu" else config.trainer.accelerator,
         # Lightning would refuse more devices than GPUs; the strategy holds the real list.
         devices=1,
         num_nodes=config.trainer.num_nodes,

@@ -27,8 +27,8 @@ def scaled_gradient(tensor, factor):
 
 @pytest.mark.parametrize(("precision", "factor"), [("fp32", 1.001), ("bf16", 1.1), ("fp32", float("nan"))])
 def test_a_planted_fault_is_caught(monkeypatch, precision, factor):
-    def faulty(hidden, ids, weights, experts, max_slots, real=grouped_mm.compute):
-        return real(hidden, ids, weights, replace(experts, down=scaled_gradient(experts.down, factor)), max_slots)
+    def faulty(hidden, ids, weights, experts, hints, real=grouped_mm.compute):
+        return real(hidden, ids, weights, replace(experts, down=scaled_gradient(experts.down, factor)), hints)
 
     main(["verify", *SMALL, f"trainer.precision={precision}"])
     monkeypatch.setattr(grouped_mm, "compute", faulty)

@@ -101,6 +101,9 @@ def test_layouts(overrides, layout):
         ("parallel=hsdp", "parallel.replicate=2 does not divide the 1 rank"),
         ("parallel.ep=4 trainer.devices=2", "parallel.ep=4 does not divide the 2 rank"),
         ("parallel=ep moe.num_experts=10 trainer.devices=4", "parallel.ep=4 does not divide moe.num_experts=10"),
+        ("moe.pad_to_capacity=true", "Set moe.capacity_factor"),
+        ("moe.capacity_factor=0", "moe.capacity_factor=0"),
+        ("backend.permute_fusion=yes", "Choose one of: auto, true, false"),
         ("seed=-1", "seed=-1"),
     ],
 )

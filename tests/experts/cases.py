@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe.experts.activations import Activation
-from moe.experts.backend import run_experts
+from moe.experts.backend import Hints, run_experts
 from moe.experts.weights import ExpertWeights
 
 LIMIT = 1.03  # low enough to clamp many values, and off the grid of `exact` problems
@@ -65,7 +65,7 @@ def apply_backend(backend, problem, tensors, **options):
         interleaved=problem.interleaved,
         transposed=problem.transposed,
     )
-    return run_experts(backend, tensors["hidden"], problem.ids, tensors["weights"], experts, **options)
+    return run_experts(backend, tensors["hidden"], problem.ids, tensors["weights"], experts, Hints(**options))
 
 
 def differentiate(function, problem):

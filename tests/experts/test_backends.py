@@ -16,6 +16,7 @@ from moe.experts.activations import Activation
 from moe.experts.backend import BACKENDS, Workload, load_backend
 from tests.experts.cases import apply_backend, differentiate, make_problem, oracle, solve
 from tests.experts.sonic_sources import sonic_from
+from tests.npu.stand_in import npu_stand_in
 from tests.support import assert_close, relative_error
 
 BIASES = ("gate_up_bias", "down_bias")
@@ -23,6 +24,8 @@ BIASES = ("gate_up_bias", "down_bias")
 DOUBLES = {
     "sonicmoe-package_double": lambda folder: sonic_from("package", folder),
     "sonicmoe-hub_double": lambda folder: sonic_from("hub", folder),
+    "npu-fused_double": lambda folder: npu_stand_in(),
+    "npu-unfused_double": lambda folder: npu_stand_in(routing_map_ops=False),
 }
 
 
@@ -52,7 +55,7 @@ class Target:
 
 def _targets():
     cpu = [name for name in BACKENDS if not Target(name, torch.device("cpu"), torch.float32, 0).obstacle()]
-    gpu = [pytest.param(f"{name}-cuda", marks=pytest.mark.gpu) for name in BACKENDS]
+    gpu = [pytest.param(f"{name}-cuda", marks=pytest.mark.gpu) for name in BACKENDS if name != "npu"]
     return [*(f"{name}-cpu" for name in cpu), *DOUBLES, *gpu]
 
 
@@ -103,9 +106,10 @@ def test_sentinels_add_nothing_even_with_nan_in_scratch_buffers(target, share, b
     sentinel = problem.ids >= 6
     problem.tensors["weights"][sentinel] = torch.nan
     problem.tensors["hidden"][sentinel.all(1)] = torch.nan
-    for max_slots in (None, int((~sentinel).sum())):
+    busiest = max(1, int(problem.ids.flatten().bincount(minlength=6)[:6].max()))
+    for hints in ({}, {"max_slots": int((~sentinel).sum())}, {"max_slots": 6 * busiest, "capacity": busiest}):
         with nan_scratch(target.device):
-            result = solve(target.backend, problem, max_slots=max_slots)
+            result = solve(target.backend, problem, **hints)
         assert_close(result, expected, target.tolerance)
         assert not result["weights"][sentinel].any()
 
@@ -195,8 +199,8 @@ def test_dtensor_weights(target):
 
 
 def test_compiles_as_one_graph_for_every_token_count(target):
-    if target.name == "reference":
-        pytest.skip("its shapes depend on the data")
+    if target.name in ("reference", "npu"):
+        pytest.skip("runs outside the compiled graph")
     torch.compiler.reset()
     compiler = "inductor" if target.device.type == "cuda" else "aot_eager"
     compiled = torch.compile(apply_backend, fullgraph=True, backend=compiler)

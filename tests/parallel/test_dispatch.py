@@ -26,12 +26,10 @@ def dispatched(dispatcher, backend, folder):
     own = Problem(tensors, whole.ids.chunk(4)[rank], whole.upstream.chunk(4)[rank])
 
     def layer(leaves):
-        def experts(hidden, ids, weights, max_slots):
-            assert max_slots is None or max_slots == (ids < 2).sum()
+        def experts(hidden, ids, weights, hints):
+            assert hints.max_slots is None or hints.max_slots >= (ids < 2).sum()
             arrived = leaves | {"hidden": hidden, "weights": weights}
-            return apply_backend(
-                load_backend(backend.split("-")[0]), Problem({}, ids, None), arrived, max_slots=max_slots
-            )
+            return apply_backend(load_backend(backend.split("-")[0]), Problem({}, ids, None), arrived, **vars(hints))
 
         transfer = DISPATCHERS[dispatcher](dist.group.WORLD, 8).dispatch(leaves["hidden"], own.ids, leaves["weights"])
         return transfer.finish(experts)
@@ -65,7 +63,7 @@ def _indices(args):
     return args[1] if isinstance(args[1], list) else []
 
 
-def count_host_syncs(dispatcher):
+def count_host_syncs(dispatcher, pad_to):
     problem, syncs, tolist = make_problem(experts=8), HostSyncs(), torch.Tensor.tolist
 
     def counted(tensor):
@@ -74,7 +72,7 @@ def count_host_syncs(dispatcher):
 
     def layer(leaves):
         transfer = DISPATCHERS[dispatcher](dist.group.WORLD, 8).dispatch(
-            leaves["hidden"], problem.ids, leaves["weights"]
+            leaves["hidden"], problem.ids, leaves["weights"], pad_to
         )
         return transfer.finish(lambda rows, ids, weights, _: rows * weights.sum(1, keepdim=True)).sum()
 
@@ -84,9 +82,11 @@ def count_host_syncs(dispatcher):
     return syncs.count
 
 
-@pytest.mark.parametrize(("dispatcher", "syncs"), [("all_to_all", 1), ("all_gather", 0)])
-def test_host_syncs_per_layer(on_ranks, dispatcher, syncs):
-    assert on_ranks(2, count_host_syncs, dispatcher) == [syncs] * 2
+@pytest.mark.parametrize(
+    ("dispatcher", "pad_to", "syncs"), [("all_to_all", None, 1), ("all_to_all", 100, 0), ("all_gather", None, 0)]
+)
+def test_host_syncs_per_layer(on_ranks, dispatcher, pad_to, syncs):
+    assert on_ranks(2, count_host_syncs, dispatcher, pad_to) == [syncs] * 2
 
 
 def norm_before_and_after_clipping():

@@ -12,7 +12,8 @@ from moe.experts.weights import to_local
 from moe.model.initialization import initialize
 from moe.training import module
 from moe.training.hardware import settle_device
-from moe.training.verification import compare, reference_config, trace_step
+from moe.training.tracing import trace_step
+from moe.training.verification import compare, reference_config
 from tests.support import SMALL, assert_close
 
 LAYOUTS = {
@@ -96,6 +97,23 @@ def test_other_settings_equal_one_process(on_ranks, layout, model):
     check(on_ranks, layout, model)
 
 
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "moe.drop_by=position",
+        "moe.pad_to_capacity=true",
+        "moe.pad_to_capacity=true topk.k=1 router.renormalize=false",  # fewer rows for a rank than there are tokens
+        "moe.pad_to_capacity=true parallel.dispatcher=all_gather",
+    ],
+)
+def test_a_capacity_limit_drops_the_same_slots_on_every_layout(on_ranks, overrides):
+    model = f"topk.k=4 moe.capacity_factor=0.9 data.micro_batch=1 {overrides}"
+    expected = one_process(model, "moe.pad_to_capacity=false")
+    assert_same_step(on_ranks(4, traced, configure(model, LAYOUTS["ep2xfsdp2"])), expected)
+    assert_close(expected.metrics["moe/dropped_share"], torch.stack(list(expected.drops.values())).float().mean())
+    assert expected.metrics["moe/dropped_share"] > 0
+
+
 @pytest.mark.parametrize("backend", ["grouped_mm", "reference"])
 @pytest.mark.parametrize("dispatcher", ["all_to_all", "all_gather"])
 def test_ranks_that_receive_no_token(on_ranks, dispatcher, backend):
@@ -109,7 +127,7 @@ def test_ranks_that_receive_no_token(on_ranks, dispatcher, backend):
 def test_mixed_precision(on_ranks, layout):
     config = configure(layout, "trainer.precision=bf16 model.hidden=128 data.micro_batch=1 topk.k=4")
     trace = on_ranks(4, traced, config)[0]
-    findings = compare(trace, trace_step(reference_config(config), trace.choices), "bf16")
+    findings = compare(trace, trace_step(reference_config(config), trace), "bf16")
     assert [finding for finding in findings if not finding.passed] == []
 
 

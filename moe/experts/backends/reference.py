@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe.experts.backend import Workload
+from moe.experts.backend import Hints, Workload
 from moe.experts.weights import ExpertWeights
 
 
@@ -13,9 +13,7 @@ def obstacle(workload: Workload) -> str | None:
 
 
 @torch.compiler.disable  # every shape depends on the data
-def compute(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, max_slots: int | None
-) -> Tensor:
+def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     def each(stacked: Tensor | None) -> list[Tensor | None]:
         return [None] * experts.num_experts if stacked is None else list(stacked.unbind())
 

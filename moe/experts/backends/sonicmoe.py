@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe.experts.backend import Workload
+from moe.experts.backend import Hints, Workload
 from moe.experts.sonic_kernel import SonicUnavailable, load_sonic
 from moe.experts.weights import ExpertWeights
 
@@ -42,15 +42,13 @@ def _device_obstacle(device: torch.device) -> str | None:
     return None if major >= 9 else f"{need}, and {torch.cuda.get_device_name(device)} has {major}.{minor}."
 
 
-def compute(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, max_slots: int | None
-) -> Tensor:
+def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     tensors = [hidden, weights, experts.gate_up, experts.down]
     if experts.gate_up_bias is not None or experts.down_bias is not None:  # it takes both or neither
         for bias, matrix in ((experts.gate_up_bias, experts.gate_up), (experts.down_bias, experts.down)):
             tensors.append(matrix.new_zeros(matrix.shape[:2]) if bias is None else bias)
     call = _opaque if torch.compiler.is_compiling() else _call
-    return call(tensors, expert_ids, experts.activation.name, experts.interleaved, max_slots)
+    return call(tensors, expert_ids, experts.activation.name, experts.interleaved, hints.max_slots)
 
 
 def _call(

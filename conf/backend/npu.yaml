@@ -1,0 +1,1 @@
+name: npu # Huawei's Ascend NPUs, through torch_npu
