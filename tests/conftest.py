@@ -19,6 +19,7 @@ def offline(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("WANDB_")]:
         del os.environ[name]
     os.environ.update(
+        MOE_CACHE=str(tmp_path_factory.mktemp("token-cache")),
         NETRC=str(home / "netrc"),
         WANDB_BASE_URL="http://127.0.0.1:9",
         WANDB_ERROR_REPORTING="false",

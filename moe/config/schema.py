@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from moe.config.data import DataConfig
 from moe.config.errors import require, require_choice, require_non_negative, require_positive
 from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig, check_routing
 from moe.config.layout import Layout, ParallelConfig, arrange
 from moe.config.model import ModelConfig
+from moe.config.optim import OptimConfig
 
 SCOPES = ("micro_batch", "sequence", "global")
 LIGHTNING_PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
@@ -23,45 +25,6 @@ class BalanceConfig:
         require_non_negative("balance", self, "aux_coeff", "z_coeff", "bias_rate")
         require_choice("balance.scope", self.scope, SCOPES)
         require_choice("balance.global_counts", self.global_counts, ("exact", "running"))
-
-
-@dataclass(kw_only=True)
-class DataConfig:
-    path: str | None
-    tokenizer: str
-    seq_len: int
-    global_batch: int
-    micro_batch: int | None
-    val_fraction: float
-    max_val_tokens: int | None
-
-    def __post_init__(self) -> None:
-        require_choice("data.tokenizer", self.tokenizer, ("bytes",))
-        require_positive("data", self, "seq_len", "global_batch", "micro_batch", "max_val_tokens")
-        require(0 < self.val_fraction < 1, f"data.val_fraction={self.val_fraction} must be between 0 and 1.")
-
-
-@dataclass(kw_only=True)
-class OptimConfig:
-    name: str
-    lr: float
-    betas: list[float]
-    eps: float
-    weight_decay: float
-    clip_norm: float | None
-    warmup_steps: int
-    decay_steps: int | None
-    min_lr_ratio: float
-
-    def __post_init__(self) -> None:
-        require_choice("optim.name", self.name, ("adamw",))
-        require_positive("optim", self, "eps", "clip_norm", "decay_steps")
-        require_non_negative("optim", self, "lr", "weight_decay", "warmup_steps")
-        require(0 <= self.min_lr_ratio <= 1, f"optim.min_lr_ratio={self.min_lr_ratio} must be from 0 to 1.")
-        require(
-            len(self.betas) == 2 and all(0 <= beta < 1 for beta in self.betas),
-            f"optim.betas={self.betas} must be two numbers, each at least 0 and below 1.",
-        )
 
 
 @dataclass(kw_only=True)

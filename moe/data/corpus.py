@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from moe.config.data import DataConfig
 from moe.config.errors import UserError, require
-from moe.config.schema import DataConfig
 
 BYTE_VOCABULARY = 256
 END_OF_TEXT = b"\xff"  # UTF-8 never uses this byte

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import nn
 
-from moe.config.schema import Config, OptimConfig
+from moe.config.optim import OptimConfig
+from moe.config.schema import Config
 
 
 def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
