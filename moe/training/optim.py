@@ -1,22 +1,39 @@
 """The optimizer and its learning rate."""
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import nn
 
 from moe.config.optim import OptimConfig
 from moe.config.schema import Config
+from moe.training.muon import Muon
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
-    decayed: list[nn.Parameter] = []
-    others: list[nn.Parameter] = []
+def build_optimizer(model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32) -> torch.optim.Optimizer:
+    """`dtype` is the one in which Muon orthogonalises. All state is fp32."""
+    members: dict[tuple[bool, int | None], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in model.named_parameters():
-        is_matrix = parameter.ndim >= 2 and not name.endswith("bias") and not name.startswith("embed_tokens")
-        (decayed if is_matrix else others).append(parameter)
-    groups = [{"params": decayed, "weight_decay": config.weight_decay}, {"params": others, "weight_decay": 0.0}]
+        members[_decays(name, parameter), muon_parts(name, parameter, config)].append(parameter)
+    groups = [
+        {"params": parameters, "weight_decay": config.weight_decay if decays else 0.0, "parts": parts}
+        for (decays, parts), parameters in members.items()
+    ]
+    if config.name == "muon":
+        return Muon(groups, config, dtype)
     return torch.optim.AdamW(groups, lr=config.lr, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+
+
+def _decays(name: str, parameter: nn.Parameter) -> bool:
+    return parameter.ndim >= 2 and not name.endswith("bias") and not name.startswith("embed_tokens")
+
+
+def muon_parts(name: str, parameter: nn.Parameter, config: OptimConfig) -> int | None:
+    """How many of Muon's matrices the parameter stacks along its rows, or None if AdamW updates it."""
+    if config.name != "muon" or not _decays(name, parameter) or name.endswith(("lm_head.weight", "router.gate.weight")):
+        return None
+    return 2 if name.endswith("gate_up_proj") else 1
 
 
 def learning_rate(step: int, config: Config) -> float:
