@@ -17,6 +17,7 @@ defaults:
 
 seed: 0 # initial weights and the order of the data
 resume: null # a checkpoint, or a run's folder for its newest whole one
+init_from: null # architecture, weights and tokenizer to start from: a Hub id, a Hugging Face folder or a run
 
 moe:
   num_experts: ??? # routed experts per layer
@@ -58,7 +59,19 @@ model:
   kv_heads: null # key and value heads; null is heads
   head_dim: null # null is hidden / heads
   rotary_fraction: 1.0 # share of each head that is rotated
+  rotary_dim: null # or that many channels
   rope_theta: 10000.0 # base of the rotary frequencies
+  max_positions: null # the context length that an export declares; at least data.seq_len
+  yarn_factor: null # YaRN stretches the context this many times; null is no YaRN
+  yarn_positions: 4096 # the context before stretching
+  yarn_beta_fast: 32.0 # channels that turn more often than this within it stay as they are
+  yarn_beta_slow: 1.0 # those that turn less often than this are slowed in full
+  yarn_mscale: 0.0 # DeepSeek's attention gain on the rotated channels; 0 is YaRN's own
+  yarn_mscale_all_dim: 0.0 # and on all channels
+  kv_rank: null # width of the key-value latent; null is ordinary attention
+  q_rank: null # latent attention: width of the query latent; null has none
+  value_dim: null # latent attention: size of a value head; null is head_dim
+  rotary_interleaved: false # latent attention: neighbouring channels rotate together
   qk_norm: none # RMS norm on queries and keys: none, head or projection
   qkv_bias: false # biases on the query, key and value projections
   norm_eps: 1.0e-5 # of every RMS norm

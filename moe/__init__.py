@@ -4,20 +4,22 @@ Shapes, everywhere in this package: B sequences, S positions, T tokens (B * S), 
 E experts, K experts per token, L MoE layers, V vocabulary.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from moe.config.layer import MoEConfig, RouterConfig, TopKConfig
 
 if TYPE_CHECKING:
     from moe.model.moe_layer import MoELayer
+    from moe.training.stored_model import load_model
 
-__all__ = ["MoEConfig", "MoELayer", "RouterConfig", "TopKConfig"]
+__all__ = ["MoEConfig", "MoELayer", "RouterConfig", "TopKConfig", "load_model"]
+
+_LATE = {"MoELayer": "moe.model.moe_layer", "load_model": "moe.training.stored_model"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` and config errors do not wait for torch.
-    if name == "MoELayer":
-        from moe.model.moe_layer import MoELayer
-
-        return MoELayer
+    if name in _LATE:
+        return getattr(importlib.import_module(_LATE[name]), name)
     raise AttributeError(f"module 'moe' has no attribute {name!r}")

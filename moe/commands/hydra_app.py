@@ -14,8 +14,9 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 
+from moe.commands.init_from import adopt_architecture
 from moe.config.errors import UserError
 from moe.config.schema import Config
 from moe.training.paths import checkpoints_in
@@ -37,14 +38,21 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: Sequence[str]) -> No
 def compose(overrides: Sequence[str] = ()) -> Config:
     _register()
     with _explained(), hydra.initialize_config_dir(str(ROOT / "conf"), version_base="1.3"):
-        return to_config(hydra.compose("config", list(overrides)))
+        return to_config(hydra.compose("config", list(overrides)), overrides)
 
 
-def to_config(composed: DictConfig) -> Config:
+def to_config(composed: DictConfig, overrides: Sequence[str]) -> Config:
     """Checks every key and type against the schema, and builds it, which checks the values."""
     with _explained():
-        merged = OmegaConf.merge(OmegaConf.structured(Config), OmegaConf.to_container(composed, resolve=True))
-        return cast(Config, OmegaConf.to_object(merged))
+        plain = _typed(composed)
+        if plain["init_from"] is not None:
+            adopt_architecture(plain, overrides, lambda others: _typed(hydra.compose("config", others)))
+        return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
+
+
+def _typed(composed: DictConfig) -> Any:
+    given = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return OmegaConf.to_container(OmegaConf.merge(OmegaConf.structured(Config), given), throw_on_missing=True)
 
 
 def _register() -> None:
@@ -83,6 +91,8 @@ def _explain(error: BaseException) -> str:
         return _unknown_key(typed[1]) if typed[1] not in _keys(Config) else f"{error}"
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return _unknown_key(str(error.full_key))
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} needs a value here. Add {error.full_key}=... to the command."
     if isinstance(error, OmegaConfBaseException):
         return f"{error.full_key}: {first_line}." if error.full_key else first_line
     if type(error).__name__ == "OverrideParseException":

@@ -11,13 +11,16 @@ from moe.training.console import configure_console
 COMMANDS = {
     "train": "train a model; takes Hydra overrides",
     "verify": "check a routing, backend and layout against the one-process reference; takes Hydra overrides",
+    "plan": "estimate parameters, memory, FLOPs and traffic, and whether they fit; takes Hydra overrides",
+    "prepare": "tokenize a corpus ahead of time; takes Hydra overrides",
+    "export": "write a run as a Hugging Face folder: moe export RUN OUT",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name not in COMMANDS:
-        lines = [f"  {command:8}{purpose}" for command, purpose in COMMANDS.items()]
+        lines = [f"  {command:9}{purpose}" for command, purpose in COMMANDS.items()]
         usage = "\n".join(["Usage: moe COMMAND ..., and moe COMMAND --help", *lines])
         if name not in ("-h", "--help"):
             sys.exit(f"Error: moe has no command {name!r}.\n{usage}")

@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _train(composed: DictConfig, folder: Path, overrides: list[str], sweep: str | None) -> float | None:
     """The final validation loss, which is what an optimising sweeper minimises."""
-    config = to_config(composed)
+    config = to_config(composed, overrides)
     # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
     from moe.training.launch import launch
     from moe.training.run import Job, train

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from moe.config.data import DataConfig
 from moe.config.errors import require, require_choice, require_non_negative, require_positive
-from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig, check_routing
+from moe.config.layer import check_routing
 from moe.config.layout import Layout, ParallelConfig, arrange
-from moe.config.model import ModelConfig
+from moe.config.model import Architecture
 from moe.config.optim import OptimConfig
 
 SCOPES = ("micro_batch", "sequence", "global")
@@ -66,15 +66,11 @@ class LoggerConfig:
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Architecture):
     seed: int
     resume: str | None
-    moe: MoEConfig
-    router: RouterConfig
-    topk: TopKConfig
+    init_from: str | None
     balance: BalanceConfig
-    model: ModelConfig
-    backend: BackendConfig
     parallel: ParallelConfig
     data: DataConfig
     optim: OptimConfig

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
+from moe.model.rotary import rotate
 
 
 class RMSNorm(nn.RMSNorm):
@@ -15,19 +16,12 @@ class RMSNorm(nn.RMSNorm):
             return F.rms_norm(hidden, self.normalized_shape, self.weight.to(hidden.dtype), self.eps)
 
 
-def rotary_table(config: ModelConfig, length: int, device: torch.device) -> Tensor:
-    """Cosines and sines, [2, S, 1, rotated channels / 2] in fp32."""
-    exponents = torch.arange(0, config.rotary_size, 2, device=device) / config.rotary_size
-    angles = torch.arange(length, device=device)[:, None, None] * (1 / config.rope_theta**exponents)
-    return torch.stack([angles.cos(), angles.sin()])
-
-
-def _rotate(heads: Tensor, rotary: Tensor) -> Tensor:
-    """Turns channel i of `heads` [B, S, heads, head size] with channel i + half; the channels beyond stay."""
-    cos, sin = rotary.to(heads.dtype)
-    half = cos.shape[-1]
-    first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
+    """Each [B, S, heads, size] -> [B, S, heads * size]"""
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    grouped = query.shape[1] != key.shape[1]
+    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
+    return output.transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):
@@ -47,17 +41,10 @@ class Attention(nn.Module):
         )
 
     def forward(self, hidden: Tensor, rotary: Tensor) -> Tensor:
-        query = _rotate(self._heads(self.q_proj(hidden), self.q_norm), rotary)
-        key = _rotate(self._heads(self.k_proj(hidden), self.k_norm), rotary)
+        query = rotate(self._heads(self.q_proj(hidden), self.q_norm), rotary)
+        key = rotate(self._heads(self.k_proj(hidden), self.k_norm), rotary)
         value = self._heads(self.v_proj(hidden), None)
-        output = F.scaled_dot_product_attention(
-            query.transpose(1, 2),
-            key.transpose(1, 2),
-            value.transpose(1, 2),
-            is_causal=True,
-            enable_gqa=query.shape[2] != key.shape[2],
-        )
-        return self.o_proj(output.transpose(1, 2).flatten(2))
+        return self.o_proj(attend(query, key, value))
 
     def _heads(self, projected: Tensor, norm: RMSNorm | None) -> Tensor:
         """[B, S, heads * head size] -> [B, S, heads, head size]"""

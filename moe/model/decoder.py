@@ -1,16 +1,19 @@
-"""The decoder. By its config it is GLM-4.5, Qwen3-MoE, Mixtral or OLMoE."""
+"""The decoder. By its config it is GLM-4.5, DeepSeek-V3, Qwen3-MoE, Mixtral or OLMoE."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moe.config.schema import Config
+from moe.config.model import Architecture
 from moe.experts.activations import Activation
 from moe.experts.backend import compute_dtype
-from moe.model.attention import Attention, RMSNorm, rotary_table
+from moe.model.attention import Attention, RMSNorm
+from moe.model.latent_attention import LatentAttention
 from moe.model.mlp import MLP
 from moe.model.moe_layer import MoELayer
+from moe.model.rotary import rotary_table
 from moe.routing.stats import RoutingStats
 
 
@@ -20,12 +23,12 @@ class DecoderOutput(NamedTuple):
 
 
 class Block(nn.Module):
-    def __init__(self, config: Config, is_sparse: bool) -> None:
+    def __init__(self, config: Architecture, is_sparse: bool) -> None:
         super().__init__()
         model, moe = config.model, config.moe
         self.is_sparse, self.recompute = is_sparse, model.recompute
         self.input_layernorm = RMSNorm(model.hidden, model.norm_eps)
-        self.self_attn = Attention(model)
+        self.self_attn = Attention(model) if model.kv_rank is None else LatentAttention(model, model.kv_rank)
         self.post_attention_layernorm = RMSNorm(model.hidden, model.norm_eps)
         self.mlp: MoELayer | MLP
         if is_sparse:
@@ -39,7 +42,7 @@ class Block(nn.Module):
             )
         else:
             activation = Activation(moe.activation, moe.activation_limit)
-            self.mlp = MLP(model.hidden, model.dense_width or 3 * model.hidden, activation)
+            self.mlp = MLP(model.hidden, model.dense_size, activation)
 
     def forward(self, hidden: Tensor, rotary: Tensor, mask: Tensor | None) -> tuple[Tensor, RoutingStats | None]:
         if self.recompute:
@@ -54,7 +57,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: Config, vocab_size: int) -> None:
+    def __init__(self, config: Architecture, vocab_size: int) -> None:
         super().__init__()
         self.config = model = config.model
         self.embed_tokens = nn.Embedding(vocab_size, model.hidden)
@@ -85,6 +88,13 @@ class Decoder(nn.Module):
             for layer in self.moe_layers()
         )
         return total, total - idle - _count(self.embed_tokens) - _count(self.lm_head)
+
+
+def stored_tensors(architecture: Architecture, selection_bias: bool) -> dict[str, Tensor]:
+    """The names and shapes of a decoder's state, as meta tensors."""
+    with torch.device("meta"):
+        state = Decoder(architecture, architecture.model.vocab_size or 0).state_dict()
+    return {name: tensor for name, tensor in state.items() if selection_bias or not name.endswith("selection_bias")}
 
 
 def _count(module: nn.Module) -> int:

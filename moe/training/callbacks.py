@@ -13,6 +13,7 @@ from lightning import Callback, Trainer
 from tqdm import tqdm
 
 from moe.config.schema import Config
+from moe.data.tokenizer import load_tokenizer
 from moe.parallel.collectives import on_first_rank, sum_over_ranks
 from moe.training.checkpoint import (
     Progress,
@@ -66,6 +67,9 @@ class Checkpointer(Callback):
     def __init__(self, config: Config, folder: RunFolder, progress: Progress, resume_from: Path | None) -> None:
         self.schedule, self.folder, self.progress, self.resume_from = config.trainer, folder, progress, resume_from
         self.terminated = False
+        # A checkpoint carries its tokenizer, whose file may be gone by the time of an export.
+        tokenizer = config.data.tokenizer
+        self.add_files = None if tokenizer == "bytes" else load_tokenizer(tokenizer).save
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # In place of Lightning's handler, which exits without saving. Lightning puts the original back at the end.
@@ -83,7 +87,10 @@ class Checkpointer(Callback):
         if stop or self.schedule.is_due(module.step, self.schedule.checkpoint_every):
             state = training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device)
             save_checkpoint(
-                checkpoint_path(self.folder.path, module.step), state, replace(self.progress, step=module.step)
+                checkpoint_path(self.folder.path, module.step),
+                state,
+                replace(self.progress, step=module.step),
+                self.add_files,
             )
             if (keep := self.schedule.keep_checkpoints) is not None:
                 on_first_rank(lambda: self.folder.prune(keep))

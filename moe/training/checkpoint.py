@@ -3,11 +3,13 @@
 Every rank calls each public function together.
 """
 
+import functools
 import hashlib
 import json
 import pickle
 import shutil
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -60,8 +62,8 @@ def random_state(device: torch.device) -> dict[str, Tensor]:
 
 def restore_random_state(path: Path, device: torch.device) -> None:
     """A rank or a kind of device that the saving run lacked keeps the state that the seed gave it."""
-    saved: Any = _TensorsOnlyReader(path).read_metadata().state_dict_metadata
-    state = {name: now for name, now in random_state(device).items() if name in saved and saved[name].size == now.shape}
+    saved = TensorReader(path)
+    state = {name: now for name, now in random_state(device).items() if saved.shape(name) == now.shape}
     load_checkpoint(path, state)
     for name, tensor in state.items():
         if name.endswith(".cpu"):
@@ -70,12 +72,16 @@ def restore_random_state(path: Path, device: torch.device) -> None:
             torch.get_device_module(device).set_rng_state(tensor, device)
 
 
-def save_checkpoint(path: Path, state: dict[str, Tensor], progress: Progress) -> None:
+def save_checkpoint(
+    path: Path, state: dict[str, Tensor], progress: Progress, add_files: Callable[[Path], None] | None = None
+) -> None:
     """`path` appears only once the checkpoint is whole and on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         on_first_rank(lambda: _make_empty(partial))
         dcp.save(state, storage_writer=dcp.FileSystemWriter(partial), no_dist=not dist.is_initialized())
+        if add_files is not None:
+            on_first_rank(lambda: add_files(partial))
         checksums = _checksums(partial, on_first_rank(lambda: sorted(file.name for file in partial.iterdir())))
         manifest = {"format_version": FORMAT_VERSION, **asdict(progress), "files": checksums}
 
@@ -103,10 +109,29 @@ def verify_checkpoint(path: Path) -> Progress:
 
 def load_checkpoint(path: Path, state: dict[str, Tensor]) -> None:
     """Fills `state` in place, from a checkpoint that `verify_checkpoint` has passed and that any layout wrote."""
+    _load(state, _TensorsOnlyReader(path), alone=not dist.is_initialized())
+
+
+class TensorReader:
+    """Whole tensors of a verified checkpoint, one at a time. Unlike the functions here, it needs no other rank."""
+
+    def __init__(self, path: Path) -> None:
+        self._reader = _TensorsOnlyReader(path)
+
+    def shape(self, name: str) -> torch.Size | None:
+        return getattr(self._reader.read_metadata().state_dict_metadata.get(name), "size", None)
+
+    def read(self, name: str) -> Tensor:
+        state = {name: torch.empty(self.shape(name) or ())}
+        _load(state, self._reader, alone=True)
+        return state[name]
+
+
+def _load(state: dict[str, Tensor], reader: "_TensorsOnlyReader", alone: bool) -> None:
     try:
-        dcp.load(state, storage_reader=_TensorsOnlyReader(path), no_dist=not dist.is_initialized())
+        dcp.load(state, storage_reader=reader, no_dist=alone)
     except dcp.CheckpointException as error:
-        raise UserError(f"Could not load checkpoint {path}: {_root_cause(error)}") from error
+        raise UserError(f"Could not load checkpoint {reader.path}: {_root_cause(error)}") from error
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:
@@ -161,6 +186,10 @@ class _TensorsOnlyReader(dcp.FileSystemReader):
     """PyTorch's reader unpickles its index, and any entry that is no tensor, without restraint."""
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._index
+
+    @functools.cached_property
+    def _index(self) -> dcp.Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
             return _IndexUnpickler(file).load()
 
@@ -192,5 +221,5 @@ class _IndexUnpickler(pickle.Unpickler):
         if module.startswith("pathlib") and name == "PosixPath":  # where it was saved; its module varies with Python
             return Path
         if (module, name) not in self._ALLOWED:
-            raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which no checkpoint of ours holds.")
+            raise UserError(f"The checkpoint's index asks for {module}.{name}, which no checkpoint of ours holds.")
         return super().find_class(module, name)

@@ -14,6 +14,7 @@ from moe.data.stream import Batch, TokenStream
 from moe.model.decoder import Decoder
 from moe.model.initialization import initialize
 from moe.model.loss import cross_entropy_sum
+from moe.model.weights import WeightSource, load_weights
 from moe.parallel.collectives import sum_over_ranks
 from moe.parallel.grad_norm import clip_gradients, gradient_norm
 from moe.parallel.sharding import shard_decoder
@@ -28,10 +29,10 @@ from moe.training.strategy import ShardedStrategy
 class LanguageModel(LightningModule):
     """Optimizes manually: Lightning's accumulation averages averages, and its clipping cannot span two meshes."""
 
-    def __init__(self, config: Config, stream: TokenStream) -> None:
+    def __init__(self, config: Config, stream: TokenStream, weights: WeightSource | None = None) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.config, self.stream = config, stream
+        self.config, self.stream, self.weights = config, stream, weights
         self.step = stream.done  # optimizer steps taken, those before a resume included
         self.metrics: dict[str, float] = {}  # of that step
         self.step_seconds = 0.0  # its duration, without validation
@@ -49,7 +50,10 @@ class LanguageModel(LightningModule):
             shard_decoder(self.decoder, strategy.meshes, self.config.parallel, DTYPES[self.config.trainer.precision])
         self.decoder.to_empty(device=strategy.root_device)
         torch.manual_seed(self.config.seed + self.global_rank)
-        initialize(self.decoder, self.config.seed, self.config.model.init_std)
+        if self.weights is None:
+            initialize(self.decoder, self.config.seed, self.config.model.init_std)
+        else:
+            load_weights(self.decoder, self.weights)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return build_optimizer(self.decoder, self.config.optim)

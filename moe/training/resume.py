@@ -20,6 +20,7 @@ _FREE = (
     "model.recompute",
     "model.compile",
     "data.path",
+    "data.tokenizer",
     "data.micro_batch",
     "data.max_val_tokens",
 )
@@ -38,7 +39,7 @@ class ResumePoint:
         return self.path.parent.parent
 
 
-def find_resume_point(resume: str) -> ResumePoint:
+def find_resume_point(resume: str, called: str = "resume=") -> ResumePoint:
     path = Path(resume).expanduser().resolve()
     if on_first_rank(lambda: is_checkpoint(path)):
         return ResumePoint(path, verify_checkpoint(path), [])
@@ -50,7 +51,7 @@ def find_resume_point(resume: str) -> ResumePoint:
             log.warning(f"{error} Falling back to the one before it.")
             damaged.append(candidate)
     problem = "holds no whole checkpoint" if path.exists() else "does not exist"
-    raise UserError(f"resume={resume} {problem}. Name a run's folder, or one of its checkpoints/step-* folders.")
+    raise UserError(f"{called}{resume} {problem}. Name a run's folder, or one of its checkpoints/step-* folders.")
 
 
 def check_resumable(point: ResumePoint, config: Config, data_fingerprint: str) -> None:

@@ -25,6 +25,7 @@ from moe.training.module import LanguageModel
 from moe.training.paths import checkpoints_in, step_of
 from moe.training.resume import ResumePoint, check_resumable, find_resume_point
 from moe.training.run_folder import RunFolder
+from moe.training.stored_model import open_model
 from moe.training.strategy import build_trainer
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,10 @@ def train(job: Job, config: Config) -> float | None:
     point = None if config.resume is None else find_resume_point(config.resume)
     if point is not None:
         check_resumable(point, config, corpus.fingerprint)
+    weights = None if config.init_from is None or point is not None else open_model(config.init_from)
+    if weights is not None:
+        on_every_rank(weights.check)
+        log.info(f"Starting from the weights of {config.init_from}.")
 
     folder = RunFolder(on_first_rank(job.folder.resolve))  # under torchrun, each rank's Hydra has made up its own
     identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, point)), job.name, job.sweep)
@@ -61,7 +66,7 @@ def train(job: Job, config: Config) -> float | None:
         stack.callback(folder.close)
         description = {"name": job.name, "overrides": job.overrides, "sweep": job.sweep, "config": progress.config}
         on_first_rank(lambda: folder.open(description, point))
-        module = LanguageModel(config, TokenStream(corpus, config, rank(), progress.step))
+        module = LanguageModel(config, TokenStream(corpus, config, rank(), progress.step), weights)
         total, active = module.decoder.parameter_counts()
         log.info(f"Model: {total:,} parameters, {active:,} active; {config.layout}.\nFolder: {folder.path}")
 

@@ -47,12 +47,12 @@ def shrink(config: Config) -> Config:
     model, dense = config.model, min(config.model.dense_layers, 1)
     sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": dense + 2, "dense_layers": dense}
     heads: dict[str, Any] = {"heads": 4, "kv_heads": 4 if model.num_kv_heads == model.heads else 2, "head_dim": 32}
-    rotary = 1.0 if model.rotary_fraction == 1 else 0.5
+    heads["rotary_dim"] = 32 if model.rotary_size == model.head_size else 16
+    if model.kv_rank is not None:
+        heads |= {"kv_rank": 32, "q_rank": model.q_rank and 48, "value_dim": 16}
     return replace(
         config,
-        model=replace(
-            model, **sizes, **heads, rotary_fraction=rotary, vocab_size=None, dense_width=None, init_std=0.02
-        ),
+        model=replace(model, **sizes, **heads, vocab_size=None, dense_width=None, init_std=0.02),
         data=replace(config.data, seq_len=32, micro_batch=2, global_batch=4 * config.trainer.world_size),
         balance=replace(config.balance, global_counts="exact"),  # the running estimate differs by layout, by design
     )

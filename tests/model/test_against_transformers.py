@@ -128,6 +128,7 @@ def test_decoder(family):
     [
         ("glm45", "glm45", 352_797_814_784),
         ("glm45_air", "glm45_air", 106_852_245_504),
+        ("deepseek_v3", "deepseek_v3", 671_026_404_352),
         ("qwen3", "qwen3_30b", 30_532_122_624),
         ("mixtral", "mixtral_8x7b", 46_702_792_704),
         ("olmoe", "olmoe_1b_7b", 6_919_161_856),

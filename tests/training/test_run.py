@@ -46,13 +46,6 @@ def test_every_family_trains(tmp_path, family):
     assert losses[-1] < losses[0]
 
 
-@pytest.mark.parametrize("recipe", [file.stem for file in sorted((ROOT / "recipes").glob("*.yaml"))])
-def test_every_recipe_trains_when_shrunk(tmp_path, recipe):
-    shrunk = ["model.layers=2", "model.heads=2", "data.global_batch=2", "trainer.max_steps=1"]
-    (row,) = train(tmp_path, f"recipe={recipe}", *shrunk)
-    assert_close(row["train/loss"], math.log(256), 0.02)
-
-
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")

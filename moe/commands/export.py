@@ -1,0 +1,49 @@
+"""`moe export RUN OUT`"""
+
+import argparse
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from moe.config.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("moe export", description="Write a model as a folder that transformers opens.")
+    parser.add_argument("run", help="a run's folder, a checkpoint, a Hugging Face folder or a Hub id")
+    parser.add_argument("out", type=Path, help="a new or empty folder")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored")
+    options = parser.parse_args(arguments)
+    out = options.out.expanduser().resolve()
+    require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists. Name a new or empty folder.")
+
+    # Imported late, so that `--help` does not wait for torch.
+    import torch
+    from safetensors import SafetensorError
+
+    from moe.data.tokenizer import load_tokenizer
+    from moe.interop.hub.writing import write_model
+    from moe.training.stored_model import open_model
+
+    stored = open_model(options.run)
+    stored.check()
+    tokenizer = None if stored.tokenizer is None else load_tokenizer(stored.tokenizer)
+    dtype = options.dtype and getattr(torch, options.dtype)
+    partial = out.with_name(f".{out.name}.partial-{os.getpid()}")  # so that `out` is whole or absent
+    try:
+        partial.mkdir(parents=True)
+        model_type = write_model(partial, stored.architecture, stored, dtype, tokenizer and tokenizer.end_of_text)
+        if tokenizer is not None:
+            tokenizer.save(partial)
+        partial.replace(out)
+    except (UserError, OSError, SafetensorError) as error:
+        raise UserError(f"Cannot export {options.run} to {out}: {error}") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    if stored.architecture.moe.capacity_factor is not None:
+        log.warning("The model was trained with a capacity limit. transformers has none, and drops no token.")
+    log.info(f"Wrote a {model_type} model{'' if tokenizer else ', without a tokenizer as it came,'} to {out}")

@@ -1,0 +1,45 @@
+"""Rotary positions, with YaRN's stretch for long contexts."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from moe.config.model import ModelConfig
+
+
+def rotary_table(config: ModelConfig, length: int, device: torch.device) -> Tensor:
+    """Cosines and sines, [2, S, 1, rotated channels / 2] in fp32."""
+    exponents = torch.arange(0, config.rotary_size, 2, device=device) / config.rotary_size
+    frequencies, magnitude = 1 / config.rope_theta**exponents, 1.0
+    if config.yarn_factor is not None:
+        frequencies = frequencies.lerp(frequencies / config.yarn_factor, _yarn_ramp(config, device))
+        magnitude = yarn_gain(config, 1.0)
+        if config.yarn_mscale and config.yarn_mscale_all_dim:
+            magnitude = yarn_gain(config, config.yarn_mscale) / yarn_gain(config, config.yarn_mscale_all_dim)
+    angles = torch.arange(length, device=device)[:, None, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()]) * magnitude
+
+
+def yarn_gain(config: ModelConfig, strength: float) -> float:
+    """Makes up for the flatter attention of a longer context."""
+    return 1 + 0.1 * strength * math.log(config.yarn_factor or 1)
+
+
+def _yarn_ramp(config: ModelConfig, device: torch.device) -> Tensor:
+    """Per pair of channels: 0 where it turns often within the original context, and stays; 1 where it is slowed."""
+
+    def pair_that_turns(times: float) -> float:
+        return config.rotary_size / 2 * math.log(config.yarn_positions / (2 * math.pi * times), config.rope_theta)
+
+    first = max(math.floor(pair_that_turns(config.yarn_beta_fast)), 0)
+    last = min(math.ceil(pair_that_turns(config.yarn_beta_slow)), config.rotary_size - 1)
+    return ((torch.arange(config.rotary_size // 2, device=device) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
+def rotate(heads: Tensor, rotary: Tensor) -> Tensor:
+    """Turns channel i of `heads` [B, S, heads, size] with channel i + half; the channels beyond stay."""
+    cos, sin = rotary.to(heads.dtype)
+    half = cos.shape[-1]
+    first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
