@@ -1,5 +1,6 @@
 """The experts' weights, as a backend receives them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -23,6 +24,8 @@ class ExpertWeights:
     activation: Activation = field(default_factory=Activation)
     interleaved: bool = False  # gate and up rows alternate; otherwise all the gate rows come first
     transposed: bool = False  # the two matrices come as [E, H, 2I] and [E, I, H]
+    # All of `activate`, for weights from another library. Only for backends that call it; name the activation "custom".
+    custom: Callable[[Tensor], Tensor] | None = None
 
     @property
     def num_experts(self) -> int:
@@ -49,6 +52,8 @@ class ExpertWeights:
 
     def activate(self, pre_activation: Tensor) -> Tensor:
         """[..., 2I] -> [..., I]"""
+        if self.custom is not None:
+            return self.custom(pre_activation)
         if self.interleaved:
             return self.activation(*pre_activation.unflatten(-1, (-1, 2)).unbind(-1))
         return self.activation(*pre_activation.chunk(2, dim=-1))
