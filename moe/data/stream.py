@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moe.config.schema import Config
-from moe.data.corpus import Corpus
+from moe.data.corpus import Corpus, Tokens
 from moe.data.shuffle import shuffled
 
 
@@ -64,11 +64,11 @@ class TokenStream:
             yield _read(tokens, sequences, size, data.seq_len)
 
 
-def _read(tokens: np.ndarray, sequences: Sequence[int], rows: int, length: int) -> Batch:
+def _read(tokens: Tokens, sequences: Sequence[int], rows: int, length: int) -> Batch:
     windows = np.zeros((rows, length + 1), dtype=np.int64)
     mask = np.zeros((rows, length), dtype=bool)
     for row, sequence in enumerate(sequences):
-        window = tokens[sequence * length : (sequence + 1) * length + 1]
+        window = np.asarray(tokens[sequence * length : (sequence + 1) * length + 1])
         windows[row, : len(window)] = window
         mask[row, : len(window) - 1] = True
     return Batch(

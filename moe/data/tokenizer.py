@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +33,8 @@ class Tokenizer(ABC):
         """The text's ids, with nothing put before or after them."""
 
     @abstractmethod
-    def encode_batch(self, texts: Sequence[str]) -> Sequence[Sequence[int]]:
-        """`encode` of each text, on all cores."""
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """`encode` of each text as `dtype`, on all cores."""
 
     @abstractmethod
     def _files(self) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Tokenizer(ABC):
     def fingerprint(self) -> str:
         """Equal only for tokenizers that give the same ids."""
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         """The narrowest that holds every id."""
         return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
@@ -65,8 +65,8 @@ class ByteTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def encode_batch(self, texts: Sequence[str]) -> list[bytes]:
-        return [text.encode() for text in texts]
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def _files(self) -> dict[str, Any]:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -97,13 +97,13 @@ class LibraryTokenizer(Tokenizer):
         self.end_of_text = inner.token_to_id(end)
 
     def encode(self, text: str) -> list[int]:
-        return self._inner.encode(text, add_special_tokens=False).ids
+        with _explained():
+            return self._inner.encode(text, add_special_tokens=False).ids
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        try:
-            return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
-        except Exception as error:  # the library raises nothing narrower
-            raise UserError(f"data.tokenizer cannot encode this text: {error}. Choose another tokenizer.") from error
+    def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
+        with _explained():
+            encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, self.dtype) for encoding in encodings]
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -130,6 +130,14 @@ def load_tokenizer(spec: str) -> Tokenizer:
 
 def vocab_size_of(config: DataConfig) -> int:
     return load_tokenizer(config.tokenizer).vocab_size
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library raises nothing narrower
+        raise UserError(f"data.tokenizer cannot encode this text: {error}. Choose another tokenizer.") from error
 
 
 def _read(path: Path) -> Tokenizer:

@@ -42,7 +42,7 @@ def test_unusable_files(load, content, words):
         load(content)
 
 
-@pytest.mark.parametrize(("name", "words"), [("missing.txt", "No such file"), (".", "Is a directory")])
+@pytest.mark.parametrize(("name", "words"), [("missing.txt", "No such file"), (".", "holds no file"), ("*.txt", "nothing matches")])
 def test_unreadable_paths(tmp_path, name, words):
     with pytest.raises(UserError, match=words):
         load_corpus(compose([f"data.path={tmp_path / name}"]).data)
