@@ -1,0 +1,47 @@
+"""How many rows expert parallelism moves, if the router spreads tokens evenly and at random."""
+
+import functools
+from dataclasses import asdict
+
+import torch
+
+from moe.config.layer import TopKConfig
+from moe.config.schema import Config
+from moe.routing.capacity import expert_capacity
+from moe.routing.topk import select_experts
+
+_SAMPLES = 2048
+
+
+def micro_tokens(config: Config) -> int:
+    return config.micro_batch * config.data.seq_len
+
+
+def rows_per_peer(config: Config) -> float:
+    """Of one micro-batch and layer: the rows that a rank sends to each rank of its group, itself included."""
+    tokens = micro_tokens(config)
+    if config.layout.ep == 1 or config.parallel.dispatcher == "all_gather":
+        return tokens
+    if (capacity := _padded_capacity(config)) is not None:
+        return min(tokens, config.moe.num_experts // config.layout.ep * capacity)
+    return tokens * _chance_of_a_visit(config.moe.num_experts, config.layout.ep, **asdict(config.topk))
+
+
+def expert_rows(config: Config) -> int:
+    """Of one micro-batch and layer: the rows of the buffers in which a rank's experts compute, sentinels included."""
+    senders = config.layout.ep if config.parallel.dispatcher == "all_gather" else 1
+    slots = senders * micro_tokens(config) * config.topk.k
+    capacity = _padded_capacity(config)
+    return slots if capacity is None else min(slots, config.moe.num_experts * capacity)
+
+
+def _padded_capacity(config: Config) -> int | None:
+    return expert_capacity(micro_tokens(config), config.topk.k, config.moe) if config.moe.pad_to_capacity else None
+
+
+@functools.cache
+def _chance_of_a_visit(num_experts: int, ep: int, **topk: int) -> float:
+    """That a token chooses any of one rank's experts. Sampled, since a limit on groups leaves no closed form."""
+    scores = torch.rand(_SAMPLES, num_experts, generator=torch.Generator().manual_seed(0))
+    owners = select_experts(scores, TopKConfig(**topk)) // (num_experts // ep)
+    return torch.zeros(_SAMPLES, ep).scatter(1, owners, 1).mean().item()
