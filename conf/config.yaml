@@ -96,6 +96,6 @@ hydra:
   job:
     chdir: false
   run:
-    dir: ${moe.run_folder:${resume},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}}
+    dir: ${moe.run_folder:${oc.select:resume,null},outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}}
   sweep:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     configure_console()
     try:
         importlib.import_module(f"moe.commands.{name}").main(rest)
-    except (UserError, RankFailed) as error:
+    except (UserError, RankFailed, OSError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

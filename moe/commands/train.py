@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 
 from moe.commands.hydra_app import run_hydra, to_config
 from moe.config.errors import RankFailed, UserError
+from moe.training.paths import checkpoints_in
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +33,15 @@ def main(arguments: Sequence[str]) -> None:
                     folder.rmdir()
         title = f"Job {hydra.job.num} ({' '.join(overrides)})"
         log.info(f"\n{title}")
+        holds_another_run = bool(checkpoints_in(folder))
         try:
             return _train(composed, folder, overrides, "/".join(Path(hydra.sweep.dir).resolve().parts[-2:]))
         except Exception as error:
-            report = str(error) if isinstance(error, UserError | RankFailed) else traceback.format_exc()
+            report = str(error) if isinstance(error, UserError | RankFailed | OSError) else traceback.format_exc()
             print(f"{title} failed: {report}", file=sys.stderr, flush=True)
             with contextlib.suppress(OSError):
-                (folder / "error.txt").write_text(report + "\n", encoding="utf-8")
+                if not holds_another_run:
+                    (folder / "error.txt").write_text(report + "\n", encoding="utf-8")
             failed.append(title)
             raise  # Hydra runs the other jobs first; an optimising sweeper must learn that this one has no loss
 
@@ -48,7 +51,7 @@ def main(arguments: Sequence[str]) -> None:
         if not failed:
             raise
     if failed:
-        raise UserError("\n  ".join([f"{len(failed)} job(s) failed; each has an error.txt in its folder:", *failed]))
+        raise UserError("\n  ".join([f"{len(failed)} job(s) failed, as told above:", *failed]))
 
 
 def _train(composed: DictConfig, folder: Path, overrides: list[str], sweep: str | None) -> float | None:

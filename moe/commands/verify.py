@@ -24,17 +24,16 @@ def main(arguments: Sequence[str]) -> None:
     config = compose(arguments)
     # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
     from moe.training.launch import launch
-    from moe.training.tracing import trace_step
-    from moe.training.verification import compare, reference_config, trace_small_step
+    from moe.training.verification import judge, trace_small_step
 
     config, trace = launch(trace_small_step, config)
     log.info(f"Ran one step with {config.layout}. Now the reference:")
-    findings = compare(trace, trace_step(reference_config(config), trace), config.trainer.precision)
+    findings = judge(config, trace)
 
     log.info(f"\n{'':32}{'error':>10}{'tolerance':>11}")
     for finding in findings:
         log.info(
-            f"{finding.what:32}{finding.error:10.1e}{finding.tolerance:11.0e}  {'ok' if finding.passed else 'MISMATCH'}"
+            f"{finding.what:32}{finding.error:10.1e}{finding.tolerance:11.1e}  {'ok' if finding.passed else 'MISMATCH'}"
         )
     failed = [finding.what for finding in findings if not finding.passed]
     require(not failed, f"Do not train with these settings. They differ from the reference in: {'; '.join(failed)}.")

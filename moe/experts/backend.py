@@ -48,8 +48,8 @@ class Backend(Protocol):
         """The weighted sum [T, H] of the experts `expert_ids` [T, K] applied to `hidden` [T, H].
 
         `hidden` and `experts` are plain tensors of one dtype, and `weights` [T, K] is at least fp32. An id at or above
-        the number of experts is a sentinel: its slot adds nothing to the output or to any gradient. A token's other
-        ids are distinct.
+        the number of experts is a sentinel: its slot adds nothing to the output or to any gradient. A token may
+        repeat another id only if `hints.max_slots` is given and `hints.capacity` is not.
         """
 
 

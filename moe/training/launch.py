@@ -7,7 +7,6 @@ import signal
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from moe.config.errors import RankFailed, UserError, require
 from moe.config.schema import Config
 from moe.training.console import configure_console
+from moe.training.environment import launched_ranks
 from moe.training.hardware import collectives_backend, own_device, settle_device
 
 T = TypeVar("T")
@@ -29,13 +29,12 @@ def launch(work: Callable[[Config], T], config: Config, *, isolate: bool = False
 
     `isolate` gives even a lone rank a process of its own, so that a crash cannot take a sweep with it.
     """
-    _adopt_slurm_tasks()
-    if "WORLD_SIZE" in os.environ and "LOCAL_RANK" in os.environ:
+    if launched_ranks():
         require(
             not isolate,
             "--multirun starts each job's processes itself. Run it without torchrun or srun, and set trainer.devices.",
         )
-        return _run_rank(work, settle_device(_with_launched_ranks(config)))
+        return _run_rank(work, settle_device(config))
     require(
         config.trainer.num_nodes == 1,
         f"trainer.num_nodes={config.trainer.num_nodes} needs torchrun or srun to start the command on every node. "
@@ -43,36 +42,6 @@ def launch(work: Callable[[Config], T], config: Config, *, isolate: bool = False
     )
     config = settle_device(config)
     return _spawn(work, config) if isolate or config.layout.sharded else work(config)
-
-
-def _adopt_slurm_tasks() -> None:
-    """Makes the tasks of an `srun`, one per device, look as torchrun's ranks do."""
-    if "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
-        return
-    from lightning.fabric.plugins.environments import SLURMEnvironment
-
-    slurm = SLURMEnvironment()
-    os.environ.update(
-        MASTER_ADDR=slurm.main_address,
-        MASTER_PORT=str(slurm.main_port),
-        WORLD_SIZE=str(slurm.world_size()),
-        RANK=str(slurm.global_rank()),
-        LOCAL_RANK=str(slurm.local_rank()),
-        GROUP_RANK=str(slurm.node_rank()),
-        LOCAL_WORLD_SIZE=str(slurm.world_size() // int(os.environ["SLURM_STEP_NUM_NODES"])),
-    )
-
-
-def _with_launched_ranks(config: Config) -> Config:
-    world = int(os.environ["WORLD_SIZE"])
-    devices = int(os.environ.get("LOCAL_WORLD_SIZE", world))
-    trainer = config.trainer
-    require(
-        world % devices == 0 and trainer.devices in (1, devices) and trainer.num_nodes in (1, world // devices),
-        f"trainer.devices={trainer.devices} and trainer.num_nodes={trainer.num_nodes} do not match the launcher's "
-        f"{world} rank(s), {devices} on this node. Start one process per device, equally many on every node.",
-    )
-    return replace(config, trainer=replace(trainer, devices=devices, num_nodes=world // devices))
 
 
 def _run_rank(work: Callable[[Config], T], config: Config) -> T:
@@ -92,7 +61,10 @@ def _spawned_rank(work: Callable[[Config], T], config: Config) -> T:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // config.trainer.devices))
-    return _run_rank(work, config)
+    try:
+        return _run_rank(work, config)
+    except (UserError, OSError) as error:  # the launcher learns only the name of the class
+        raise UserError(str(error)) from error
 
 
 def _spawn(work: Callable[[Config], T], config: Config) -> T:
@@ -113,6 +85,7 @@ def _spawn(work: Callable[[Config], T], config: Config) -> T:
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
+            signals_to_handle="SIGTERM,SIGINT",  # its handler for SIGHUP would undo nohup
             logs_specs=DefaultLogsSpecs(log_dir=error_files),
         )
         try:

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from moe.config.errors import require
+from moe.config.errors import UserError, require
 from moe.config.schema import Config
 from moe.training.run_folder import RunFolder
 
@@ -112,7 +112,10 @@ def _start_wandb(config: Config, folder: Path, identity: RunIdentity) -> Any:
         else:
             log.info(f"wandb: {run.url}")
             return run
-    run = start("offline")
+    try:
+        run = start("offline")
+    except wandb.Error as error:
+        raise UserError(f"wandb refuses the logger settings: {error}") from error
     log.info(f"wandb is offline ({reason}). To upload this run: wandb sync {Path(run.dir).parent}")
     return run
 

@@ -12,7 +12,7 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """Of a run's folder or its checkpoints/, oldest first. Half-written ones have other names."""
-    found = (*folder.glob("checkpoints/step-*"), *folder.glob("step-*"))
+    found = folder.glob("step-*" if folder.name == "checkpoints" else "checkpoints/step-*")
     return sorted((path for path in found if _NAME.fullmatch(path.name)), key=step_of)
 
 

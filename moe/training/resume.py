@@ -1,6 +1,7 @@
 """Finding the checkpoint that `resume=` means, and checking that this run may continue it."""
 
 import logging
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,12 @@ from moe.config.errors import UserError, require
 from moe.config.schema import Config
 from moe.parallel.collectives import on_first_rank
 from moe.training.checkpoint import DamagedCheckpoint, Progress, verify_checkpoint
-from moe.training.paths import checkpoints_in, is_checkpoint
+from moe.training.paths import checkpoints_in, is_checkpoint, step_of
 
 log = logging.getLogger(__name__)
 
 # What fixes the function that the weights compute, or the batch of each step.
-_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "data.")
+_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "data.", "optim.name")
 _FREE = (
     "moe.pad_to_capacity",
     "model.recompute",
@@ -25,7 +26,8 @@ _FREE = (
     "data.max_val_tokens",
 )
 # These may change, but a forgotten override would do so silently.
-_REPORTED = ("balance.", "optim.", "trainer.max_steps")
+_TRAJECTORY = ("balance.", "optim.")
+_REPORTED = (*_TRAJECTORY, "trainer.max_steps")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,12 @@ class ResumePoint:
     @property
     def run_folder(self) -> Path:
         return self.path.parent.parent
+
+    def is_continued_by(self, config: Config) -> bool:
+        """False for a branch: a run that leaves later checkpoints behind, or trains differently from here on."""
+        whole = set(checkpoints_in(self.run_folder)) - set(self.damaged)
+        changed = any(key.startswith(_TRAJECTORY) for key in _changes(self, config))
+        return not changed and all(step_of(path) <= self.progress.step for path in whole)
 
 
 def find_resume_point(resume: str, called: str = "resume=") -> ResumePoint:
@@ -55,17 +63,11 @@ def find_resume_point(resume: str, called: str = "resume=") -> ResumePoint:
 
 
 def check_resumable(point: ResumePoint, config: Config, data_fingerprint: str) -> None:
-    then, now = _flatten(point.progress.config), _flatten(asdict(config))
-    changes = {
-        key: f"{key}={_show(now[key])} (the checkpoint has {_show(then[key])})"
-        for key in now
-        if key in then and now[key] != then[key]
-    }
+    changes = _changes(point, config)
     refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
     if data_fingerprint != point.progress.data_fingerprint:
-        refused.append(
-            f"data.path={_show(now['data.path'])} (the checkpoint read other text, at {_show(then['data.path'])})"
-        )
+        then = point.progress.config["data"]["path"]
+        refused.append(f"data.path={_show(config.data.path)} (the checkpoint read other tokens, from {_show(then)})")
     require(
         not refused,
         "\n  ".join([f"Cannot resume {point.path} with another model or other data:", *refused])
@@ -79,6 +81,22 @@ def check_resumable(point: ResumePoint, config: Config, data_fingerprint: str) -
     for key, text in changes.items():
         if key.startswith(_REPORTED):
             log.info(f"Changed: {text}.")
+
+
+def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> None:
+    """Forgetting the override must not delete the checkpoints that the run was told to keep."""
+    then, now = point.progress.config["trainer"]["keep_checkpoints"], config.trainer.keep_checkpoints
+    require(
+        now is None or now >= (then or math.inf) or any("trainer.keep_checkpoints=" in each for each in overrides),
+        f"The run had trainer.keep_checkpoints={_show(then)}, and {now} would delete some of its checkpoints. "
+        "Type the value that you want.",
+    )
+
+
+def _changes(point: ResumePoint, config: Config) -> dict[str, str]:
+    then, now = _flatten(point.progress.config), _flatten(asdict(config))
+    differing = (key for key in now if key in then and now[key] != then[key])
+    return {key: f"{key}={_show(now[key])} (the checkpoint has {_show(then[key])})" for key in differing}
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:

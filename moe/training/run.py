@@ -22,8 +22,7 @@ from moe.training.hardware import settle_backend
 from moe.training.launch import TERMINATED
 from moe.training.loggers import RunIdentity, check_logger, open_logger
 from moe.training.module import LanguageModel
-from moe.training.paths import checkpoints_in, step_of
-from moe.training.resume import ResumePoint, check_resumable, find_resume_point
+from moe.training.resume import ResumePoint, check_pruning, check_resumable, find_resume_point
 from moe.training.run_folder import RunFolder
 from moe.training.stored_model import open_model
 from moe.training.strategy import build_trainer
@@ -60,7 +59,14 @@ def train(job: Job, config: Config) -> float | None:
         log.info(f"Starting from the weights of {config.init_from}.")
 
     folder = RunFolder(on_first_rank(job.folder.resolve))  # under torchrun, each rank's Hydra has made up its own
-    identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, point)), job.name, job.sweep)
+    if point is not None and point.run_folder == folder.path:
+        check_pruning(point, config, job.overrides)
+    elif point is not None:
+        require(
+            point.progress.step < config.trainer.max_steps,
+            f"trainer.max_steps={config.trainer.max_steps} leaves nothing to train after {point.path}. Raise it.",
+        )
+    identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, config, point)), job.name, job.sweep)
     progress = Progress(point.progress.step if point else 0, asdict(config), corpus.fingerprint, identity.id)
     with contextlib.ExitStack() as stack:
         stack.callback(folder.close)
@@ -108,12 +114,10 @@ def _load_checked_corpus(config: Config) -> Corpus:
     return corpus
 
 
-def _wandb_id(job: Job, point: ResumePoint | None) -> str:
-    """A resumed run goes on in its wandb run. A branch, from an older checkpoint or in a sweep, gets its own."""
-    if point is not None and job.sweep is None:
-        whole = set(checkpoints_in(point.run_folder)) - set(point.damaged)
-        if all(step_of(path) <= point.progress.step for path in whole):
-            return point.progress.wandb_id
+def _wandb_id(job: Job, config: Config, point: ResumePoint | None) -> str:
+    """A resumed run goes on in its wandb run. A branch, or a job of a sweep, gets its own."""
+    if point is not None and job.sweep is None and point.is_continued_by(config):
+        return point.progress.wandb_id
     return uuid.uuid4().hex[:12]
 
 

@@ -27,6 +27,7 @@ class RunFolder:
 
     def open(self, description: dict[str, Any], point: ResumePoint | None) -> None:
         """Claims the folder, unless that would overwrite another run's checkpoints."""
+        self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
@@ -39,7 +40,8 @@ class RunFolder:
                 f"{self.path} holds another run's checkpoints. Continue that run with resume={self.path}, "
                 "or choose another hydra.run.dir.",
             )
-            _set_aside(self._metrics, "old")
+            for name in ("metrics.jsonl", "metrics.csv", "summary.json", "run.json"):
+                _set_aside(self.path / name, "old")
         for leftover in self.path.glob("checkpoints/.step-*"):
             shutil.rmtree(leftover)
         for outdated in ("summary.json", "error.txt"):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe.config.layer import BackendConfig
+from moe.config.layer import DEFAULT_LIMITS, BackendConfig
 from moe.config.layout import ParallelConfig
 from moe.config.schema import Config
 from moe.training.tracing import Trace, trace_step
@@ -44,7 +44,7 @@ class Finding:
 
 def shrink(config: Config) -> Config:
     """Keeps the routing, the balance, the backend, the layout and the kind of block; two micro-batches per rank."""
-    model, dense = config.model, min(config.model.dense_layers, 1)
+    model, balance, dense = config.model, config.balance, min(config.model.dense_layers, 1)
     sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": dense + 2, "dense_layers": dense}
     heads: dict[str, Any] = {"heads": 4, "kv_heads": 4 if model.num_kv_heads == model.heads else 2, "head_dim": 32}
     heads["rotary_dim"] = 32 if model.rotary_size == model.head_size else 16
@@ -54,7 +54,14 @@ def shrink(config: Config) -> Config:
         config,
         model=replace(model, **sizes, **heads, vocab_size=None, dense_width=None, init_std=0.02),
         data=replace(config.data, seq_len=32, micro_batch=2, global_batch=4 * config.trainer.world_size),
-        balance=replace(config.balance, global_counts="exact"),  # the running estimate differs by layout, by design
+        # Faint coefficients, and a limit that no small model reaches, would hide a fault in what they govern.
+        moe=replace(config.moe, activation_limit=0.6 if config.moe.activation in DEFAULT_LIMITS else None),
+        balance=replace(
+            balance,
+            aux_coeff=balance.aux_coeff and max(balance.aux_coeff, 0.1),
+            z_coeff=balance.z_coeff and max(balance.z_coeff, 0.01),
+            global_counts="exact",  # the running estimate differs by layout, by design
+        ),
     )
 
 
@@ -74,6 +81,21 @@ def reference_config(config: Config) -> Config:
         model=replace(config.model, recompute=False, compile=False),
         trainer=replace(config.trainer, accelerator="cpu", precision="fp32", devices=1, num_nodes=1),
     )
+
+
+def judge(config: Config, trace: Trace) -> list[Finding]:
+    """Compares `trace`, which is a step of `config`, with the reference."""
+    plain, precision = reference_config(config), config.trainer.precision
+    reference = trace_step(plain, trace)
+    findings = compare(trace, reference, precision)
+    if precision == "fp32" or config.moe.activation in ("swiglu", "geglu"):
+        return findings
+    # At a kink, rounding flips the derivative itself. What that costs is measured on the reference backend.
+    rounded = trace_step(replace(plain, trainer=replace(plain.trainer, precision=precision)), trace)
+    return [
+        replace(finding, tolerance=max(finding.tolerance, 2 * noise.error))
+        for finding, noise in zip(findings, compare(rounded, reference, precision), strict=True)
+    ]
 
 
 def compare(trace: Trace, reference: Trace, precision: str) -> list[Finding]:

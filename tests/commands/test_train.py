@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from moe.commands.hydra_app import ROOT
+from moe.commands.hydra_app import ROOT, compose
 from moe.commands.main import main
 from tests.support import SMALL, finish, read_rows, start
 from tests.wandb_files import read_runs
@@ -22,7 +22,7 @@ def test_help_lists_every_group_and_recipe():
 
 @pytest.mark.parametrize(
     ("override", "words"),
-    [("topk.kk=2", "Did you mean topk.k"), ("topk.k=200", "topk.k=200"), ("data.path=é.txt", "two pairs of quotes")],
+    [("topk.kk=2", "Did you mean topk.k"), ("topk.k=200", "topk.k=200"), ("data.path=é (1).txt", "é (1).txt")],
 )
 def test_a_mistake_gets_a_few_lines_and_leaves_no_folder(tmp_path, override, words):
     output = finish(start(override, cwd=tmp_path), status=1)
@@ -38,6 +38,9 @@ def test_a_mistake_gets_a_few_lines_and_leaves_no_folder(tmp_path, override, wor
             "train moe=glm45 backend=sonicmoe trainer.accelerator=cpu",
             "Hopper.*on the CPU.\nbackend=grouped_mm will run",
         ),
+        ("train balance=null", "balance=none"),
+        ("train hydra.run.dir=/dev/null/run", "Not a directory"),
+        ("train recipe=smoke logger.project=a/b", "wandb refuses"),
         ("train trainer.num_nodes=2", "needs torchrun or srun"),
         ("train model.vocab_size=100", "model.vocab_size=100 is below"),
         ("train data.path=missing.txt", "cannot read missing.txt"),
@@ -52,6 +55,22 @@ def test_what_cannot_run_says_why(tmp_path, monkeypatch, arguments, words):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=words):
         main(arguments.split())
+
+
+def test_a_recipe_of_ones_own(tmp_path):
+    def with_recipe(text, *overrides):
+        (tmp_path / "recipe").mkdir(exist_ok=True)
+        (tmp_path / "recipe/mine.yaml").write_text(text)
+        return ["recipe=mine", "--config-dir", str(tmp_path), *overrides]
+
+    recipe = "# @package _global_\nbalance:\n  aux_coeff: 0.05\ntrainer:\n  max_steps: 1\n"
+    assert compose(with_recipe(recipe)).balance.aux_coeff == 0.05
+    assert compose(with_recipe(recipe, "balance=none")).balance.aux_coeff == 0
+    main(["train", *with_recipe(recipe, *SMALL[1:], "balance=none", f"hydra.run.dir={tmp_path}/é (1)")])
+    assert json.loads((tmp_path / "é (1)/run.json").read_text())["config"]["balance"]["aux_coeff"] == 0
+    for text, words in (("seed: 1", "@package _global_"), ("seed: [1", "mine.yaml")):
+        with pytest.raises(SystemExit, match=words):
+            main(["verify", *with_recipe(text)])
 
 
 def test_a_sweep_leaves_one_wandb_run_per_job(tmp_path):

@@ -3,7 +3,9 @@ from dataclasses import replace
 import pytest
 
 from moe.commands.main import main
+from moe.experts.activations import Activation
 from moe.experts.backends import grouped_mm
+from moe.training.module import LanguageModel
 from tests.support import finish, start
 
 SMALL = ["moe.num_experts=16", "trainer.accelerator=cpu"]
@@ -34,6 +36,30 @@ def test_a_planted_fault_is_caught(monkeypatch, precision, factor):
     monkeypatch.setattr(grouped_mm, "compute", faulty)
     with pytest.raises(SystemExit, match="diverged" if factor != factor else "gradient: experts, down"):
         main(["verify", *SMALL, f"trainer.precision={precision}"])
+
+
+def test_a_faint_aux_loss_that_never_reaches_the_router_is_caught(monkeypatch):
+    def detached(self, batch, real=LanguageModel.forward):
+        loss, stats = real(self, batch)
+        return loss, stats._replace(
+            score_sums=stats.score_sums.detach()
+        ) if self.config.backend.name != "reference" else stats
+
+    monkeypatch.setattr(LanguageModel, "forward", detached)
+    with pytest.raises(SystemExit, match="gradient: gate"):
+        main(["verify", *SMALL, "trainer.precision=bf16"])
+
+
+@pytest.mark.parametrize("activation", ["reglu", "clamped_swiglu"])
+def test_a_kink_is_no_mismatch_but_a_missing_clamp_is(monkeypatch, activation):
+    def smooth(hidden, ids, weights, experts, hints, real=grouped_mm.compute):
+        return real(hidden, ids, weights, replace(experts, activation=Activation()), hints)
+
+    arguments = ["verify", *SMALL, "trainer.precision=bf16", f"moe.activation={activation}"]
+    main(arguments)
+    monkeypatch.setattr(grouped_mm, "compute", smooth)
+    with pytest.raises(SystemExit, match="gradient: experts, gate and up"):
+        main(arguments)
 
 
 @pytest.mark.gpu

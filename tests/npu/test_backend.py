@@ -52,8 +52,6 @@ def train_with_double(job, config):
 def test_a_whole_run_equals_the_reference(on_ranks, tmp_path, overrides, permutes):
     config = configure(f"backend=npu data.micro_batch=4 {overrides}")
     jobs = [run.Job(tmp_path / name, []) for name in ("npu", "reference")]
-    for job in jobs:
-        job.folder.mkdir()
     used = on_ranks(2, train_with_double, jobs[0], config)[0] if EP in overrides else train_with_double(jobs[0], config)
     run.train(jobs[1], configure(f"backend=reference data.micro_batch=4 {overrides} parallel=single trainer.devices=1"))
     assert used == permutes

@@ -13,7 +13,7 @@ from moe.model.initialization import initialize
 from moe.training import module
 from moe.training.hardware import settle_device
 from moe.training.tracing import trace_step
-from moe.training.verification import compare, reference_config
+from moe.training.verification import judge, reference_config
 from tests.support import SMALL, assert_close
 
 LAYOUTS = {
@@ -127,7 +127,7 @@ def test_ranks_that_receive_no_token(on_ranks, dispatcher, backend):
 def test_mixed_precision(on_ranks, layout):
     config = configure(layout, "trainer.precision=bf16 model.hidden=128 data.micro_batch=1 topk.k=4")
     trace = on_ranks(4, traced, config)[0]
-    findings = compare(trace, trace_step(reference_config(config), trace), "bf16")
+    findings = judge(config, trace)
     assert [finding for finding in findings if not finding.passed] == []
 
 

@@ -62,7 +62,6 @@ def write_manifest(checkpoint, **changes):
 def train_on(on_ranks, layout, folder, *overrides):
     config = settle_device(compose([*SMALL, *EIGHT, *LAYOUTS[layout].split(), *overrides]))
     job = run.Job(folder, [])
-    folder.mkdir(exist_ok=True)
     on_ranks(config.trainer.devices, run.train, job, config) if config.layout.sharded else run.train(job, config)
     return without_timing(read_rows(folder))
 
@@ -96,11 +95,19 @@ def test_a_run_resumed_by_its_folder_goes_on_there(whole, copy, tmp_path, monkey
     assert os.listdir(tmp_path) == ["copy"]  # noqa: PTH208
 
 
-def test_a_branch_gets_its_own_wandb_run(whole, tmp_path):
-    train(tmp_path, *EIGHT, f"resume={checkpoint_path(whole, 6)}")
-    assert (
-        read_manifest(checkpoint_path(tmp_path, 8))["wandb_id"] != read_manifest(checkpoint_path(whole, 8))["wandb_id"]
-    )
+@pytest.mark.parametrize(("step", "override", "same"), [(6, "", False), (8, "optim.lr=0.001", False), (8, "", True)])
+def test_a_branch_gets_its_own_wandb_run(whole, tmp_path, step, override, same):
+    train(tmp_path, "trainer.max_steps=9", f"resume={checkpoint_path(whole, step)}", *override.split())
+    ids = [read_manifest(checkpoints_in(folder)[-1])["wandb_id"] for folder in (tmp_path, whole)]
+    assert (ids[0] == ids[1]) == same
+
+
+def test_pruning_takes_only_what_it_was_told_to(copy):
+    protected = shutil.copytree(checkpoint_path(copy, 2), copy / "step-00000002")
+    with pytest.raises(SystemExit, match="would delete some of its checkpoints"):
+        train(copy, "trainer.max_steps=9", f"resume={copy}")
+    train(copy, "trainer.max_steps=9", "trainer.keep_checkpoints=2", f"resume={copy}")
+    assert [step_of(path) for path in checkpoints_in(copy)] == [8, 9] and verify_checkpoint(protected).step == 2
 
 
 def test_resuming_a_finished_run_changes_nothing(whole, copy):
@@ -151,7 +158,7 @@ def test_loading_runs_no_code_from_the_file(copy, tmp_path):
         checkpoint, files=read_manifest(checkpoint)["files"] | {".metadata": hashlib.sha256(index).hexdigest()}
     )
     with pytest.raises(SystemExit, match="no checkpoint of ours holds"):
-        train(copy, "trainer.max_steps=9", f"resume={copy}")
+        train(copy, *EIGHT, "trainer.max_steps=9", f"resume={copy}")
     assert not (tmp_path / "ran").exists()
 
 
@@ -176,7 +183,8 @@ def test_another_model_or_other_data_is_refused(whole, tmp_path):
     ("overrides", "words"),
     [
         ("", "holds another run's checkpoints"),
-        ("resume={whole}", "holds another run's checkpoints"),
+        ("resume={whole}", "leaves nothing to train"),
+        ("resume={whole} trainer.max_steps=9", "holds another run's checkpoints"),
         ("resume={copy}/checkpoints/step-00000004", "would overwrite"),
         ("resume={copy}/nothing", "does not exist"),
         ("resume={copy} trainer.max_steps=5", "trainer.max_steps=5 is below"),
@@ -214,7 +222,9 @@ def test_a_full_disk_loses_no_checkpoint(on_ranks, whole, copy):
     config = compose(
         [*SMALL, "trainer.devices=2", "trainer.max_steps=9", "trainer.keep_checkpoints=1", f"resume={copy}"]
     )
-    for message in on_ranks(2, with_little_room, run.train, run.Job(copy, []), settle_device(config)):
+    for message in on_ranks(
+        2, with_little_room, run.train, run.Job(copy, ["trainer.keep_checkpoints=1"]), settle_device(config)
+    ):
         assert "Could not write checkpoint" in message and "File too large" in message
     assert sorted(os.listdir(copy / "checkpoints")) == sorted(os.listdir(whole / "checkpoints"))  # noqa: PTH208
     assert verify_checkpoint(checkpoint_path(copy, 8)).step == 8

@@ -35,9 +35,7 @@ def slurm_task(node, port):
 @pytest.mark.parametrize("launcher", [torchrun_node, slurm_task])
 def test_two_nodes_train_together(tmp_path, launcher):
     port = free_port()
-    nodes = [
-        start(*SMALL, "parallel=ep", "trainer.num_nodes=2", cwd=tmp_path, **launcher(node, port)) for node in (0, 1)
-    ]
+    nodes = [start(*SMALL, "parallel=ep", "parallel.ep=2", cwd=tmp_path, **launcher(node, port)) for node in (0, 1)]
     outputs = [finish(node) for node in nodes]
     assert "shard 2, ep 2" in outputs[0] and "step 1/4" not in outputs[1]
     (folder,) = tmp_path.glob("outputs/*/*")
@@ -67,9 +65,12 @@ def running(folder, *arguments):
     """A command that has logged a step. Afterwards, nothing that it started may be left."""
     if not Path("/proc/self/environ").exists():
         pytest.skip("finds processes through /proc")
-    # A shell's background jobs ignore SIGINT, and their children would inherit that.
-    interruptible = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    process = start(*ENDLESS, *arguments, cwd=folder, env={"MOE_TEST_MARK": str(folder)}, preexec_fn=interruptible)
+
+    def as_under_nohup():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it, and pass that on
+
+    process = start(*ENDLESS, *arguments, cwd=folder, env={"MOE_TEST_MARK": str(folder)}, preexec_fn=as_under_nohup)
     try:
         wait_for(
             lambda: process.poll() is not None or any(f.stat().st_size for f in folder.rglob("metrics.jsonl")), 200
@@ -84,6 +85,8 @@ def running(folder, *arguments):
 @pytest.mark.parametrize("arguments", ["", "-m seed=0,1 trainer.devices=2"])
 def test_sigterm_saves_and_exits(tmp_path, arguments):
     with running(tmp_path, *arguments.split()) as process:
+        process.send_signal(signal.SIGHUP)
+        time.sleep(0.3)
         process.terminate()
         output = finish(process, status=143)
     (folder,) = (file.parent for file in tmp_path.rglob("metrics.jsonl"))  # a sweep starts no other job

@@ -32,7 +32,7 @@ def split_names(name: str, model_type: str, expert: int = 0) -> list[str]:
 
 def split_tensors(name: str, tensor: Tensor, model_type: str) -> dict[str, Tensor]:
     """Views of `tensor` under the names of a release."""
-    pieces = {}
+    pieces: dict[str, Tensor] = {}
     for expert, matrix in enumerate(tensor if is_stacked(name) else [tensor]):
         names = split_names(name, model_type, expert)
         pieces.update(zip(names, matrix.chunk(len(names)), strict=True))

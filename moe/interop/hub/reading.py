@@ -107,7 +107,7 @@ class HubModel:
             names = [_SINGLE]
         else:
             names = sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values()))
-        files = {}
+        files: dict[str, Any] = {}
         for name in names:
             try:
                 file = safe_open(folder / name, framework="pt")
