@@ -63,14 +63,14 @@ def _decompress(path: Path, file: BinaryIO) -> Iterator[bytes]:
     source = gzip.GzipFile(fileobj=file) if magic.startswith(_GZIP) else file
     done = 0
     try:
-        for block in _unzstd(file) if magic in _ZSTD else _blocks(source):
+        for block in _unzstd(file) if magic in _ZSTD else _blocks(source, _BLOCK):
             done += len(block)
             yield block
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is damaged or cut short after {done:,} bytes: {error}. Copy it again.") from error
 
 
-def _blocks(file: BinaryIO | gzip.GzipFile, size: int = _BLOCK) -> Iterator[bytes]:
+def _blocks(file: BinaryIO | gzip.GzipFile, size: int) -> Iterator[bytes]:
     return iter(lambda: file.read(size), b"")
 
 
@@ -86,7 +86,7 @@ def _unzstd(file: BinaryIO) -> Iterator[bytes]:
                 block = frame.decompress(packed)
             except zstandard.ZstdError as error:
                 raise EOFError(error) from error
-            yield from _blocks(io.BytesIO(block))
+            yield from _blocks(io.BytesIO(block), _BLOCK)
             packed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame is not None:
         raise EOFError("its last frame does not end")

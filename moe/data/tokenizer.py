@@ -177,7 +177,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _download(name: str) -> Path:
     """A copy from an earlier run comes first: compute nodes are often offline, and the ids must not change mid-run."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         known = {file: try_to_load_from_cache(name, file) for file in (_SETTINGS, _DEFINITION)}
@@ -185,8 +185,12 @@ def _download(name: str) -> Path:
             return Path(cached)
         path = Path(hf_hub_download(name, _DEFINITION))
         for file in ("chat_template.jinja", _SETTINGS):
-            with contextlib.suppress(EntryNotFoundError):
+            try:
                 hf_hub_download(name, file)
+            except EntryNotFoundError as error:
+                # Settings that could not be fetched may exist, and name another end-of-text token than we would guess.
+                if file == _SETTINGS and isinstance(error, LocalEntryNotFoundError):
+                    raise
         return path
     except Exception as error:  # of the Hub's client, or of whichever HTTP library its version uses
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)

@@ -3,6 +3,7 @@ import pytest
 from moe.commands.hydra_app import compose
 from moe.config.errors import UserError
 from moe.data.corpus import load_corpus
+from tests.data import corpora
 
 TEXT = "Ünïcode, and a line.\n" * 100
 
@@ -10,9 +11,7 @@ TEXT = "Ünïcode, and a line.\n" * 100
 @pytest.fixture
 def load(tmp_path):
     def load(content):
-        path = tmp_path / "my tèxt.TXT"
-        path.write_bytes(content)
-        return load_corpus(compose([f"data.path='{path}'"]).data)
+        return corpora.load(corpora.write(tmp_path / "my tèxt.TXT", content), seq_len=64, val_fraction=0.1)
 
     return load
 
@@ -42,10 +41,12 @@ def test_unusable_files(load, content, words):
         load(content)
 
 
-@pytest.mark.parametrize(("name", "words"), [("missing.txt", "No such file"), (".", "holds no file"), ("*.txt", "nothing matches")])
+@pytest.mark.parametrize(
+    ("name", "words"), [("missing.txt", "No such file"), (".", "holds no file"), ("*.txt", "nothing matches")]
+)
 def test_unreadable_paths(tmp_path, name, words):
     with pytest.raises(UserError, match=words):
-        load_corpus(compose([f"data.path={tmp_path / name}"]).data)
+        corpora.load(tmp_path / name)
 
 
 def test_the_default_is_the_standard_library():

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from moe.data.stream import TokenStream
 CORPUS = Corpus(np.arange(16 * 4 + 3), np.arange(43), 256, "")
 
 
+@functools.cache
 def streams(*overrides, ranks=1, done=0):
     config = compose(
         ["data.seq_len=4", "data.global_batch=8", "trainer.max_steps=4", f"trainer.devices={ranks}", *overrides]

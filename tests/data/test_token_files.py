@@ -1,0 +1,87 @@
+import itertools
+import struct
+
+import numpy as np
+import pytest
+
+from moe.commands.hydra_app import compose
+from moe.config.errors import UserError
+from moe.data.corpus import Corpus
+from moe.data.stream import TokenStream
+from tests.data.corpora import JOINED, LINES, load, tokens, write
+
+IDS = np.random.default_rng(0).integers(256, size=300).tolist()
+
+
+def pack(ids, code="H"):
+    return struct.pack(f"<{len(ids)}{code}", *ids)
+
+
+def megatron(prefix, documents, code="H"):
+    """As Megatron's `IndexedDatasetBuilder` writes them."""
+    lengths = [len(each) for each in documents]
+    pointers = [struct.calcsize(code) * each for each in itertools.accumulate([0, *lengths[:-1]])]
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, {"H": 8, "i": 4}[code], len(lengths), len(lengths) + 1)
+    index = header + pack(lengths, "i") + pack(pointers, "q") + pack(range(len(lengths) + 1), "q")
+    write(prefix.with_suffix(".idx"), index)
+    return write(prefix.with_suffix(".bin"), b"".join(pack(each, code) for each in documents))
+
+
+@pytest.mark.parametrize("code", ["H", "i"])
+@pytest.mark.parametrize("name", ["web", "web.bin", "web.idx", "web.*", "."])
+def test_megatron(tmp_path, code, name):
+    megatron(tmp_path / "web", [IDS[:7], IDS[7:200], IDS[200:]], code)
+    assert tokens(tmp_path / name) == IDS
+
+
+def test_nanogpt_is_read_in_place(tmp_path):
+    path = write(tmp_path / "train.BIN", pack(IDS))
+    assert tokens(path) == IDS and load(path).train.filename == path
+
+
+@pytest.mark.parametrize(("magic", "code"), [(20240520, "H"), (20240801, "I")])
+def test_a_header_is_not_taken_for_tokens(tmp_path, magic, code):
+    assert tokens(write(tmp_path / "a.bin", pack([magic, 1, 300, *[0] * 253], "i") + pack(IDS, code))) == IDS
+
+
+def test_wide_ids_must_be_declared(tmp_path):
+    path = write(tmp_path / "a.bin", pack(IDS, "I"))
+    with pytest.raises(UserError, match=r"data\.token_dtype=uint32"):
+        load(path)
+    assert tokens(path, token_dtype="uint32") == IDS
+
+
+def test_shards_give_the_batches_of_one_array(tmp_path):
+    for number, (start, stop) in enumerate(itertools.pairwise([0, 5, 5, 6, 250, 300])):
+        write(tmp_path / f"{number}.bin", pack(IDS[start:stop]))
+    config = compose(["data.seq_len=8", "data.global_batch=28", "trainer.max_steps=1"])
+    whole = Corpus(np.array(IDS[:225]), np.array(IDS[225:]), 256, "")
+    ours, expected = (TokenStream(corpus, config) for corpus in (load(tmp_path), whole))
+    for batch, other in zip([*ours, *ours.validation()], [*expected, *expected.validation()], strict=True):
+        assert [field.tolist() for field in batch] == [field.tolist() for field in other]
+
+
+def test_the_fingerprint_is_that_of_the_same_tokens_as_text(tmp_path):
+    ready, text = write(tmp_path / "a.bin", pack(JOINED)), write(tmp_path / "a.jsonl", LINES)
+    assert load(ready).fingerprint == load(text).fingerprint
+
+
+@pytest.mark.parametrize("bad", [256, -1])
+def test_an_id_beyond_the_vocabulary(tmp_path, bad):
+    with pytest.raises(UserError, match=rf"web\.bin, token 300 .*id {bad} is beyond"):
+        load(megatron(tmp_path / "web", [IDS, [bad]], "i"))
+
+
+@pytest.mark.parametrize(
+    ("name", "keep", "words"),
+    [
+        ("web.bin", 598, "has 598 bytes, and web.idx calls for 600"),
+        ("web.idx", 40, "cut short"),
+        ("web.idx", 5, "not a"),
+    ],
+)
+def test_a_pair_that_is_cut_short(tmp_path, name, keep, words):
+    megatron(tmp_path / "web", [IDS])
+    write(tmp_path / name, (tmp_path / name).read_bytes()[:keep])
+    with pytest.raises(UserError, match=words):
+        load(tmp_path / "web")
