@@ -17,16 +17,17 @@ needs none of the devices. Without an accelerator here it plans for GPUs, unless
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
-        "moe plan", description=DESCRIPTION, formatter_class=argparse.RawDescriptionHelpFormatter
+        usage="moe plan [--device-memory GIB] [overrides], with the overrides of `moe train`",
+        description=DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("overrides", nargs="*", default=[], help="those of `moe train`")
     parser.add_argument(
         "--device-memory", type=float, metavar="GIB", help="of one device; by default this machine's, or 80"
     )
-    options = parser.parse_intermixed_args(arguments)
+    options, overrides = parser.parse_known_args(arguments)
     given = options.device_memory
     require(given is None or 0 < given < math.inf, f"--device-memory {given} must be a number of GiB above 0.")
-    config = compose(options.overrides)
+    config = compose(overrides)
     # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
     from moe.data.tokenizer import vocab_size_of
     from moe.training.planning.plan import GIB, default_memory, describe, make_plan

@@ -20,8 +20,11 @@ from tests.support import SMALL, assert_close, train, without_timing
 MUON = ["optim=muon", "optim.lr=0.1", "topk.k=2"]  # steps as large as the weights, so that neither hides the other
 
 
-def build(*overrides):
-    config = compose([*SMALL, *MUON, *" ".join(overrides).split()])
+def configure(*overrides):
+    return compose([*SMALL, *MUON, *" ".join(overrides).split()])
+
+
+def build(config):
     with torch.device("meta"):
         model = Decoder(config, 50)
     if config.layout.sharded:
@@ -61,8 +64,8 @@ def is_muons(name):
 
 @pytest.mark.parametrize("family", ["glm45", "gpt_oss"])
 def test_equals_svd_on_each_matrix_and_adamw_on_the_rest(family):
-    model, optimizer = build(f"moe={family}")
-    rest, adamw = build(f"moe={family} optim=adamw")
+    model, optimizer = build(configure(f"moe={family}"))
+    rest, adamw = build(configure(f"moe={family} optim=adamw"))
     expected = {name: each.detach().double() for name, each in model.named_parameters() if is_muons(name)}
     momenta = dict.fromkeys(expected, 0)
     for seed, lr in enumerate([0.1, 0.03, 0.2]):
@@ -80,8 +83,8 @@ def test_equals_svd_on_each_matrix_and_adamw_on_the_rest(family):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_equals_pytorchs_muon(dtype):
-    model, _ = build()
-    optimizer = build_optimizer(model, compose(MUON).optim, dtype)
+    model, _ = build(configure())
+    optimizer = build_optimizer(model, configure().optim, dtype)
     ours = model.layers[0].mlp.up_proj.weight
     theirs = copy.deepcopy(ours)
     oracle = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
@@ -94,7 +97,7 @@ def test_equals_pytorchs_muon(dtype):
 
 
 def test_an_idle_expert_only_decays():
-    model, optimizer = build()
+    model, optimizer = build(configure())
     weights = model.layers[1].mlp.experts.down_proj
     before, weights.grad = weights.detach().clone(), torch.randn_like(weights)
     weights.grad[0] = 0
@@ -109,17 +112,17 @@ def assert_same_shards(state, expected):
         assert_close({name: shard}, {name: expected[name][place]})
 
 
-def step_save_and_resume(shape, layout, folder):
+def step_save_and_resume(single, sharded, resharded, folder):
     """Returns whether any expert was sent to another rank."""
-    alone = build(shape)
+    alone = build(single)
     take_steps(*alone, range(3))
     expected = training_state(*alone)
 
-    model, optimizer = build(shape, layout)
+    model, optimizer = build(sharded)
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
     take_steps(model, optimizer, range(2))
     save_checkpoint(folder, training_state(model, optimizer), Progress(2, {}, "", ""))
-    resumed = build(shape, "trainer.devices=4")
+    resumed = build(resharded)
     load_checkpoint(folder, training_state(*resumed))
     for run in ((model, optimizer), resumed):
         take_steps(*run, [2])
@@ -143,8 +146,8 @@ def step_save_and_resume(shape, layout, folder):
     ],
 )
 def test_every_layout_steps_and_reshards_as_one_process(on_ranks, tmp_path, shape, layout, experts_travel):
-    travelled = on_ranks(4, step_save_and_resume, shape, f"{layout} trainer.devices=4", tmp_path / "step")
-    assert travelled == [experts_travel] * 4
+    configs = [configure(shape, each) for each in ("", f"{layout} trainer.devices=4", "trainer.devices=4")]
+    assert on_ranks(4, step_save_and_resume, *configs, tmp_path / "step") == [experts_travel] * 4
 
 
 def test_a_run_learns_and_resumes_exactly(tmp_path):
