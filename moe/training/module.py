@@ -56,7 +56,7 @@ class LanguageModel(LightningModule):
             load_weights(self.decoder, self.weights)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.decoder, self.config.optim)
+        return build_optimizer(self.decoder, self.config.optim, DTYPES[self.config.trainer.precision])
 
     def train_dataloader(self) -> TokenStream:
         return self.stream

@@ -15,6 +15,7 @@ from moe.config.errors import require
 from moe.config.schema import Config
 from moe.data.corpus import Corpus, load_corpus
 from moe.data.stream import TokenStream
+from moe.data.tokenizer import vocab_size_of
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank
 from moe.training.callbacks import Checkpointer, Reporter
 from moe.training.checkpoint import Progress
@@ -22,6 +23,7 @@ from moe.training.hardware import settle_backend
 from moe.training.launch import TERMINATED
 from moe.training.loggers import RunIdentity, check_logger, open_logger
 from moe.training.module import LanguageModel
+from moe.training.planning.plan import require_fits
 from moe.training.resume import ResumePoint, check_pruning, check_resumable, find_resume_point
 from moe.training.run_folder import RunFolder
 from moe.training.stored_model import open_model
@@ -49,6 +51,7 @@ def train(job: Job, config: Config) -> float | None:
     started = time.perf_counter()
     config = settle_backend(config)
     check_logger(config.logger.name)
+    on_every_rank(lambda: require_fits(config, config.model.vocab_size or vocab_size_of(config.data)))
     corpus = _load_checked_corpus(config)
     point = None if config.resume is None else find_resume_point(config.resume)
     if point is not None:
