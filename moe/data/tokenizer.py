@@ -17,6 +17,7 @@ from moe.config.errors import UserError, require
 
 BYTE_VOCABULARY = 256
 _DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_HUB_SECONDS = 15
 _CHOICES = "Set data.tokenizer to bytes, a Hub name such as openai-community/gpt2, a tokenizer.json or its folder."
 # For a tokenizer whose settings name no `eos_token`, as GPT-2's do not.
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -176,13 +177,15 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _download(name: str) -> Path:
     """A copy from an earlier run comes first: compute nodes are often offline, and the ids must not change mid-run."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         known = {file: try_to_load_from_cache(name, file) for file in (_SETTINGS, _DEFINITION)}
         if known[_SETTINGS] is not None and isinstance(cached := known[_DEFINITION], str):
             return Path(cached)
+        # A download retries for minutes where a firewall drops packets; this asks once.
+        get_hf_file_metadata(hf_hub_url(name, _DEFINITION), timeout=_HUB_SECONDS)
         path = Path(hf_hub_download(name, _DEFINITION))
         for file in ("chat_template.jinja", _SETTINGS):
             try:

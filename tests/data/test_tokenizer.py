@@ -82,10 +82,10 @@ def test_unusable_tokenizers(tmp_path, content, words):
 
 
 def test_a_name_that_the_hub_does_not_give(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError("404")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", refuse)
     with pytest.raises(UserError, match=r"data\.tokenizer=byte is no file or folder.*404"):
         load_tokenizer("byte")
 
