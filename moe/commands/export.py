@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
         partial.mkdir(parents=True)
         model_type = write_model(partial, stored.architecture, stored, dtype, tokenizer and tokenizer.end_of_text)
         if tokenizer is not None:
-            tokenizer.save(partial)
+            tokenizer.save(partial, pretrained=True)  # as the source has it
         partial.replace(out)
     except (UserError, OSError, SafetensorError) as error:
         raise UserError(f"Cannot export {options.run} to {out}: {error}") from error

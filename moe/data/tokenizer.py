@@ -38,7 +38,7 @@ class Tokenizer(ABC):
         """`encode` of each text as `dtype`, on all cores."""
 
     @abstractmethod
-    def _files(self) -> dict[str, Any]:
+    def _files(self, pretrained: bool = False) -> dict[str, Any]:
         """What `save` writes, by file name."""
 
     @property
@@ -51,10 +51,13 @@ class Tokenizer(ABC):
         """The narrowest that holds every id."""
         return np.min_scalar_type(self.vocab_size - 1).newbyteorder("<")
 
-    def save(self, folder: Path) -> None:
-        """For transformers' `AutoTokenizer` and for `load_tokenizer`."""
+    def save(self, folder: Path, pretrained: bool = False) -> None:
+        """For transformers' `AutoTokenizer` and for `load_tokenizer`.
+
+        We train without a begin-of-text token, so only a `pretrained` model's tokenizer goes on adding its own.
+        """
         folder.mkdir(parents=True, exist_ok=True)
-        for name, content in self._files().items():
+        for name, content in self._files(pretrained).items():
             (folder / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
 
 
@@ -69,7 +72,7 @@ class ByteTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
-    def _files(self) -> dict[str, Any]:
+    def _files(self, pretrained: bool = False) -> dict[str, Any]:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
         # The byte-level alphabet: a printable byte stands for itself, and the others for the characters from 256 on.
@@ -88,6 +91,7 @@ class LibraryTokenizer(Tokenizer):
         # A definition may carry the choices of a fine-tuning run, which would cut documents short or vary their ids.
         inner.no_truncation()
         inner.no_padding()
+        self._post_processor = json.loads(inner.to_str())["post_processor"] if inner.post_processor else None
         inner.post_processor = None
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
@@ -111,9 +115,10 @@ class LibraryTokenizer(Tokenizer):
         facts = f"{self.end_of_text} {self._inner.encode_special_tokens} {self._inner.to_str()}"
         return hashlib.sha256(facts.encode()).hexdigest()
 
-    def _files(self) -> dict[str, Any]:
+    def _files(self, pretrained: bool = False) -> dict[str, Any]:
         generic = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        return {_DEFINITION: json.loads(self._inner.to_str()), _SETTINGS: self._settings | generic}
+        definition = json.loads(self._inner.to_str()) | {"post_processor": self._post_processor if pretrained else None}
+        return {_DEFINITION: definition, _SETTINGS: self._settings | generic}
 
 
 def load_tokenizer(spec: str) -> Tokenizer:

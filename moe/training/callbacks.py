@@ -1,5 +1,6 @@
 """What happens between steps: reporting and checkpoints."""
 
+import functools
 import logging
 import signal
 import sys
@@ -69,7 +70,8 @@ class Checkpointer(Callback):
         self.terminated = False
         # A checkpoint carries its tokenizer, whose file may be gone by the time of an export.
         tokenizer = config.data.tokenizer
-        self.add_files = None if tokenizer == "bytes" else load_tokenizer(tokenizer).save
+        save = functools.partial(load_tokenizer(tokenizer).save, pretrained=config.init_from is not None)
+        self.add_files = None if tokenizer == "bytes" else save
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # In place of Lightning's handler, which exits without saving. Lightning puts the original back at the end.

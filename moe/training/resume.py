@@ -22,6 +22,8 @@ _FREE = (
     "model.compile",
     "data.path",
     "data.tokenizer",
+    "data.text_field",
+    "data.token_dtype",
     "data.micro_batch",
     "data.max_val_tokens",
 )

@@ -146,17 +146,20 @@ def test_a_default_run_exports_with_its_tokenizer_and_continues(tmp_path):
 
 
 def test_the_checkpoints_tokenizer_is_used_and_outlives_its_file(tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
     saved("mixtral", tmp_path / "in")
     words = Tokenizer(models.WordLevel({"?": 0, "</s>": 1, "def": 2, "return": 3}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.post_processor = processors.TemplateProcessing("</s> $A", special_tokens=[("</s>", 1)])
     words.save(str(tmp_path / "in/tokenizer.json"))
     (tmp_path / "text.txt").write_text("def return other " * 100)
     train(tmp_path / "run", f"init_from={tmp_path / 'in'}", f"data.path={tmp_path / 'text.txt'}")
     shutil.rmtree(tmp_path / "in")
     out = export(tmp_path / "run", tmp_path / "out")
-    assert AutoTokenizer.from_pretrained(out)("return def").input_ids == [3, 2] and opened(out).config.eos_token_id == 1
+    assert (
+        AutoTokenizer.from_pretrained(out)("return def").input_ids == [1, 3, 2] and opened(out).config.eos_token_id == 1
+    )
 
 
 def test_the_architecture_is_the_checkpoints_and_the_balance_the_users(tmp_path, capsys):
