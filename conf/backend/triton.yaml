@@ -1,0 +1,1 @@
+name: triton # our own fused kernels: Ampere or later

@@ -1,0 +1,1 @@
+"""Triton kernels and their operators. They know nothing of modules or config."""

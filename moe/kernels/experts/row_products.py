@@ -1,0 +1,260 @@
+"""The products that give one result per row: each tile of rows by its expert's weight."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe.kernels.experts.access import (
+    banded,
+    halve,
+    load_halves,
+    load_rows,
+    load_weight,
+    rows_operand,
+    store_halves,
+    store_rows,
+    strips,
+    weight_operand,
+    weight_outputs,
+)
+from moe.kernels.experts.activation import activate
+from moe.kernels.experts.buffers import TILE_ROWS, Form, Schedule, is_transposed
+from moe.kernels.experts.tiling import Tiling, multiprocessors
+
+
+def project_up(
+    hidden: Tensor,
+    gate_up: Tensor,
+    bias: Tensor | None,
+    pre_activation: Tensor,
+    schedule: Schedule,
+    form: Form,
+    tiling: Tiling,
+) -> Tensor:
+    """Fills `pre_activation` [R, 2I] from `hidden` [T, H], and returns its activation [R, I]."""
+    inner = hidden.new_empty(len(pre_activation), gate_up.shape[1] // 2)
+    arguments = hidden, schedule.tokens, bias, pre_activation, inner, *form
+    _launch(_project_up, arguments, gate_up, schedule, tiling, paired=not form.interleaved)
+    return inner
+
+
+def project(rows: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling) -> Tensor:
+    """[R, in] by [E, out, in] -> [R, out]"""
+    result = rows.new_empty(len(rows), weight.shape[1])
+    _launch(_project, (rows_operand(rows, TILE_ROWS, tiling.depth, tiling.tma), result), weight, schedule, tiling)
+    return result
+
+
+def back_through_activation(
+    grad: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    pre_activation: Tensor,
+    schedule: Schedule,
+    form: Form,
+    tiling: Tiling,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From the output's gradient [T, H]: the pre-activation's gradient [R, 2I], the activation times the routing
+    weight [R, I], and terms [R, column tiles] that sum to the routing weight's gradient.
+    """
+    num_rows, width = len(pre_activation), down.shape[2]
+    terms = weights.new_empty(num_rows, triton.cdiv(width, tiling.columns))
+    results = grad.new_empty(num_rows, 2 * width), grad.new_empty(num_rows, width), terms
+    arguments = grad, schedule.tokens, schedule.slots, weights, pre_activation, *results, *form
+    _launch(_back_through_activation, arguments, down.mT, schedule, tiling)
+    return results
+
+
+def _launch(
+    kernel: triton.JITFunction,
+    arguments: tuple,
+    weight: Tensor,
+    schedule: Schedule,
+    tiling: Tiling,
+    paired: bool = False,
+) -> None:
+    _, outputs, inputs = weight.shape
+    # Only the device knows how many tiles are in use. Programs that find none return at once.
+    programs = len(schedule.tiles) * triton.cdiv(outputs, tiling.columns)
+    if tiling.persistent:
+        programs = min(programs, multiprocessors(weight.device))
+    kernel[(programs,)](
+        *arguments, weight_operand(weight, tiling.columns, tiling.depth, paired, tiling.tma),
+        schedule.tiles, schedule.totals, outputs, inputs,
+        TILE_ROWS, tiling.columns, tiling.depth, tiling.strip, is_transposed(weight), tiling.persistent,
+        num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
+    )  # fmt: skip
+
+
+@triton.jit
+def _locate(job: int, tiles: tl.tensor, across: int, ROWS: tl.constexpr) -> tuple:
+    """A job's expert, its first row, the expert's rows from there on, and its column tile."""
+    record = tiles + 4 * (job // across)
+    expert, start, count, first_tile = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+    tile_row, tile_column = banded(job - first_tile * across, tl.cdiv(count, ROWS), across)
+    return expert, start + tile_row * ROWS, count - tile_row * ROWS, tile_column
+
+
+@triton.jit
+def _product(
+    source: tl.tensor,
+    row_tokens: tl.tensor,
+    first: int,
+    count: int,
+    weight: tl.tensor,
+    expert: int,
+    column: int,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tl.tensor:
+    """One fp32 tile. `source` holds tokens, which are gathered on the way in, or rows if `row_tokens` is None."""
+    if row_tokens is not None:
+        live = tl.arange(0, ROWS) < count
+        tokens = tl.load(row_tokens + first + tl.arange(0, ROWS), live, other=0)
+        starts = source + tokens.to(tl.int64)[:, None] * INPUTS
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(0, INPUTS, DEPTH):
+        if row_tokens is not None:
+            steps = step + tl.arange(0, DEPTH)[None, :]
+            left = tl.load(starts + steps, (steps < INPUTS) & live[:, None], other=0.0)
+        else:
+            left = load_rows(source, first, count, step, INPUTS, INPUTS, ROWS, DEPTH)
+        right = load_weight(weight, expert, column, step, OUTPUTS, INPUTS, COLUMNS, DEPTH, TRANSPOSED, PAIRED)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _project_up(
+    hidden: tl.tensor,
+    row_tokens: tl.tensor,
+    bias: tl.tensor,
+    pre_activation: tl.tensor,
+    inner: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    weight: tl.tensor,
+    tiles: tl.tensor,
+    totals: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STRIP: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = OUTPUTS // 2
+    across = tl.cdiv(OUTPUTS, COLUMNS)
+    stages: tl.constexpr = None if PERSISTENT else 1  # a loop that runs once has nothing to pipeline
+    jobs = tl.load(totals) * across
+    for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
+        expert, first, count, index = _locate(job, tiles, across, ROWS)
+        total = _product(
+            hidden, row_tokens, first, count, weight, expert, index * COLUMNS, OUTPUTS, INPUTS,
+            ROWS, COLUMNS, DEPTH, TRANSPOSED, not INTERLEAVED,
+        )  # fmt: skip
+        if bias is not None:
+            columns, exists = weight_outputs(index * COLUMNS, OUTPUTS, COLUMNS, not INTERLEAVED)
+            total += tl.load(bias + expert * OUTPUTS + columns, exists, other=0.0).to(tl.float32)[None, :]
+        # Rounded before the activation, so that backward differentiates at the very point that forward used.
+        rounded = total.to(hidden.dtype.element_ty)
+        if INTERLEAVED:
+            gate, up = rounded.reshape(ROWS, COLUMNS // 2, 2).split()
+        else:
+            gate, up = halve(rounded)
+        gate_strips, up_strips = strips(gate, STRIP), strips(up, STRIP)
+        for i in tl.static_range(len(gate_strips)):
+            column = index * (COLUMNS // 2) + i * STRIP
+            store_halves(pre_activation, first, count, column, WIDTH, gate_strips[i], up_strips[i], INTERLEAVED)
+            value, _, _ = activate(gate_strips[i].to(tl.float32), up_strips[i].to(tl.float32), ACTIVATION, LIMIT)
+            store_rows(inner, first, count, column, WIDTH, WIDTH, value)
+
+
+@triton.jit
+def _project(
+    rows: tl.tensor,
+    result: tl.tensor,
+    weight: tl.tensor,
+    tiles: tl.tensor,
+    totals: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STRIP: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:
+    across = tl.cdiv(OUTPUTS, COLUMNS)
+    stages: tl.constexpr = None if PERSISTENT else 1  # a loop that runs once has nothing to pipeline
+    jobs = tl.load(totals) * across
+    for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
+        expert, first, count, index = _locate(job, tiles, across, ROWS)
+        total = _product(
+            rows, None, first, count, weight, expert, index * COLUMNS, OUTPUTS, INPUTS,
+            ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
+        )  # fmt: skip
+        parts = strips(total, STRIP)
+        for i in tl.static_range(len(parts)):
+            store_rows(result, first, count, index * COLUMNS + i * STRIP, OUTPUTS, OUTPUTS, parts[i])
+
+
+@triton.jit(do_not_specialize_on_alignment=["weights"])
+def _back_through_activation(
+    grad: tl.tensor,
+    row_tokens: tl.tensor,
+    row_slots: tl.tensor,
+    weights: tl.tensor,
+    pre_activation: tl.tensor,
+    grad_pre_activation: tl.tensor,
+    weighted: tl.tensor,
+    terms: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    weight: tl.tensor,
+    tiles: tl.tensor,
+    totals: tl.tensor,
+    WIDTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STRIP: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PERSISTENT: tl.constexpr,
+) -> None:
+    tl.static_assert(not PERSISTENT, "a loop over tiles would spill registers")
+    across = tl.cdiv(WIDTH, COLUMNS)
+    dtype: tl.constexpr = grad.dtype.element_ty
+    if tl.program_id(0) < tl.load(totals) * across:
+        expert, first, count, index = _locate(tl.program_id(0), tiles, across, ROWS)
+        rows, live = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
+        scale = tl.load(weights + tl.load(row_slots + rows, live, other=0))[:, None]
+        total = _product(
+            grad, row_tokens, first, count, weight, expert, index * COLUMNS, WIDTH, INPUTS,
+            ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
+        )  # fmt: skip
+        # The routing weight's gradient is <grad, activation @ down>, which equals <grad @ down, activation>: the
+        # experts' outputs need not be kept.
+        term = tl.zeros((ROWS,), tl.float32)
+        parts = strips(total.to(dtype), STRIP)
+        for i in tl.static_range(len(parts)):
+            column = index * COLUMNS + i * STRIP
+            gate, up = load_halves(pre_activation, first, count, column, WIDTH, ROWS, STRIP, INTERLEAVED)
+            value, by_gate, by_up = activate(gate.to(tl.float32), up.to(tl.float32), ACTIVATION, LIMIT)
+            term += tl.sum(parts[i] * value, 1)
+            store_rows(weighted, first, count, column, WIDTH, WIDTH, value * scale)
+            scaled = parts[i] * scale
+            grad_gate, grad_up = (scaled * by_gate).to(dtype), (scaled * by_up).to(dtype)
+            store_halves(grad_pre_activation, first, count, column, WIDTH, grad_gate, grad_up, INTERLEAVED)
+        tl.store(terms + rows.to(tl.int64) * across + index, term, live)

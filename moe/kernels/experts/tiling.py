@@ -1,0 +1,60 @@
+"""Tile shapes. They are fixed, not autotuned, so that a first call takes seconds and every run rounds alike."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Tiling(NamedTuple):
+    """Of one product. Every tile is `TILE_ROWS` high."""
+
+    columns: int
+    depth: int  # of one step along the summed axis
+    warps: int
+    stages: int
+    strip: int  # columns finished at a time
+    tma: bool = False
+    persistent: bool = False  # a program takes several tiles, and loads the next while it finishes one
+    registers: int | None = None  # a cap, so that two programs fit on a multiprocessor
+
+
+class Tilings(NamedTuple):
+    up: Tiling
+    plain: Tiling  # the down projection, and the input's gradient
+    back: Tiling  # through the down projection and the activation
+    # These load token indices and then the tokens, and the two loads share the stages: 7 give 4 buffers of each.
+    gate_up_gradient: Tiling
+    down_gradient: Tiling
+
+
+HOPPER = Tilings(
+    up=Tiling(256, 64, 8, 4, 64, tma=True, persistent=True),
+    plain=Tiling(256, 64, 8, 4, 128, tma=True, persistent=True),
+    back=Tiling(256, 64, 8, 4, 64, tma=True),
+    gate_up_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),
+    down_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),
+)
+# For the two products whose columns are I, where tiles of 256 would be a quarter empty or more.
+HOPPER_NARROW = HOPPER._replace(
+    back=Tiling(128, 64, 8, 3, 32, tma=True, registers=128), down_gradient=Tiling(128, 64, 4, 5, 128, tma=True)
+)
+# These fit the 99 KB of shared memory of the smallest supported GPU.
+PORTABLE = Tilings(*(Tiling(128, 32, 8, stages, 32) for stages in (4, 4, 4, 7, 7)))
+FLOAT32 = Tilings(*[Tiling(64, 16, 8, 3, 32)] * 5)
+
+
+def choose_tilings(gate_up: Tensor, down: Tensor) -> Tilings:
+    if down.dtype == torch.float32:
+        return FLOAT32
+    _, hidden, width = down.shape
+    hopper = down.is_cuda and torch.cuda.get_device_properties(down.device).major == 9
+    aligned = not any(number % 16 for number in (hidden, width, gate_up.data_ptr(), down.data_ptr()))
+    if not hopper or not aligned or min(hidden, width) < 128:
+        return PORTABLE
+    return HOPPER_NARROW if width <= 128 or 256 < width <= 384 else HOPPER
+
+
+def multiprocessors(device: torch.device) -> int:
+    """On a CPU, which only Triton's interpreter uses, 1: every persistent program then takes several tiles."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

@@ -1,0 +1,50 @@
+"""Checks of the fused experts that run both in the interpreter and on a GPU."""
+
+from unittest import mock
+
+import torch
+
+from moe.experts.backend import load_backend
+from moe.kernels.experts import operators
+from moe.kernels.experts.buffers import Inputs
+from tests.experts.cases import solve
+from tests.support import assert_close
+
+BIASES = ("gate_up_bias", "down_bias")
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+def ids_with_counts(counts):
+    """[T, 2], shuffled. The last count is the sentinels'."""
+    ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    return ids[torch.randperm(len(ids))].view(-1, 2)
+
+
+def solve_with(tilings, problem, **options):
+    """With a named set of tile shapes, whatever the device would choose."""
+    from moe.kernels.experts import passes, tiling
+
+    with mock.patch.object(passes, "choose_tilings", return_value=getattr(tiling, tilings)):
+        return solve(load_backend("triton"), problem, **options)
+
+
+def assert_matches_reference(result, problem):
+    expected = solve(load_backend("reference"), problem.to(problem.ids.device, torch.float64))
+    assert_close(result, expected, TOLERANCES[problem.upstream.dtype])
+
+
+def check_operators(problem, max_slots):
+    tensors = {
+        name: tensor.mT if problem.transposed and tensor.ndim == 3 else tensor
+        for name, tensor in problem.tensors.items()
+    }
+    form = (problem.activation, None, problem.interleaved)
+    leaves = Inputs(**{name: tensor.detach().requires_grad_() for name, tensor in tensors.items()})
+    torch.library.opcheck(operators.forward, (*leaves, problem.ids, *form, max_slots))
+
+    inputs = Inputs(**tensors)
+    _, pre_activation, *schedule = operators.forward(*inputs, problem.ids, *form, max_slots)
+    wanted = [tensor is not None for tensor in inputs]
+    torch.library.opcheck(
+        operators.backward, (problem.upstream, *inputs, problem.ids, pre_activation, schedule, *form, wanted)
+    )
