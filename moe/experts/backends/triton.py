@@ -6,7 +6,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from moe.experts.backend import Workload
+from moe.experts.backend import Hints, Workload
 from moe.experts.weights import ExpertWeights
 from moe.kernels.experts.buffers import Form, Inputs
 from moe.kernels.experts.operators import fused_experts
@@ -32,9 +32,7 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def compute(
-    hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, max_slots: int | None
-) -> Tensor:
+def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     inputs = Inputs(hidden, weights, experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias)
     form = Form(experts.activation.name, experts.activation.limit, experts.interleaved)
-    return fused_experts(inputs, expert_ids, form, max_slots)
+    return fused_experts(inputs, expert_ids, form, hints.max_slots)
