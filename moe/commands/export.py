@@ -36,7 +36,9 @@ def main(arguments: Sequence[str]) -> None:
     partial = out.with_name(f".{out.name}.partial-{os.getpid()}")  # so that `out` is whole or absent
     try:
         partial.mkdir(parents=True)
-        model_type = write_model(partial, stored.architecture, stored, dtype, tokenizer and tokenizer.end_of_text)
+        model_type = write_model(
+            partial, stored.architecture, stored, dtype, tokenizer.end_of_text if tokenizer else None
+        )
         if tokenizer is not None:
             tokenizer.save(partial, pretrained=True)  # as the source has it
         partial.replace(out)

@@ -14,7 +14,7 @@ from moe.experts.activations import Activation
 from moe.experts.weights import ExpertWeights
 
 BACKENDS = tuple(module.name for module in pkgutil.iter_modules(backends.__path__))
-_PREFERRED = ("npu", "grouped_mm", "reference")
+_PREFERRED = ("npu", "triton", "grouped_mm", "reference")
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> torch.
         pending_bytes, total_bytes = pending_bytes + tensor.nbytes, total_bytes + tensor.nbytes
     flush()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, keys in enumerate(shards):
         name = f"model-{index + 1:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         (folder / str(index)).rename(folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors writes 0600
