@@ -58,10 +58,11 @@ def make_problem(shape: tuple[int, ...], skew: float) -> Problem:
 
 def make_forward(contender: str) -> Forward:
     name, _, compiled = contender.partition("+")
-    backend = load_backend(name)
+    # The activation is passed, because torch 2.11 cannot trace a dataclass's default factory.
+    backend, activation = load_backend(name), Activation()
 
     def forward(expert_ids: Tensor, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        return run_experts(backend, hidden, expert_ids, weights, ExpertWeights(gate_up, down))
+        return run_experts(backend, hidden, expert_ids, weights, ExpertWeights(gate_up, down, activation=activation))
 
     return torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
 
