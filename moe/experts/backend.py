@@ -60,9 +60,11 @@ def load_backend(name: str) -> Backend:
 
 def choose_backend(name: str, workload: Workload) -> tuple[str, str]:
     """The backend that will run, and the reason. One that was asked for by name runs, or this raises."""
-    best = next(option for option in _PREFERRED if load_backend(option).obstacle(workload) is None)
+    # Our Triton kernels are exact in fp32, but use no tensor cores there.
+    preferred = [option for option in _PREFERRED if option != "triton" or workload.dtype != torch.float32]
+    best = next(option for option in preferred if load_backend(option).obstacle(workload) is None)
     if name == "auto":
-        return best, f"the first of {', '.join(_PREFERRED)} that runs here"
+        return best, f"the first of {', '.join(preferred)} that runs here"
     if (obstacle := load_backend(name).obstacle(workload)) is not None:
         raise UserError(f"backend={name} cannot run: it {obstacle}\nbackend={best} will run here.")
     return name, "as asked"
