@@ -58,11 +58,10 @@ def make_problem(shape: tuple[int, ...], skew: float) -> Problem:
 
 def make_forward(contender: str) -> Forward:
     name, _, compiled = contender.partition("+")
-    # The activation is passed, because torch 2.11 cannot trace a dataclass's default factory.
-    backend, activation = load_backend(name), Activation()
+    backend = load_backend(name)
 
     def forward(expert_ids: Tensor, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        return run_experts(backend, hidden, expert_ids, weights, ExpertWeights(gate_up, down, activation=activation))
+        return run_experts(backend, hidden, expert_ids, weights, ExpertWeights(gate_up, down))
 
     return torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
 

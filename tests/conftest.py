@@ -39,7 +39,7 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # idle gloo groups keep polling, and would slow the other files
 def on_ranks(tmp_path_factory):
     """`on_ranks(4, function, *arguments)` calls it on each of four ranks, and returns their results."""
     groups = {}

@@ -1,5 +1,6 @@
 """Processes that stay up as one gloo group for many tests, since starting them takes far longer than a test."""
 
+import functools
 import multiprocessing
 import os
 import traceback
@@ -7,6 +8,8 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+
+from moe.training import strategy
 
 # Children fork from a clean process that has done the slow imports once.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -47,6 +50,7 @@ def _serve(pipe, rank, size, folder):
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+    strategy.build_meshes = functools.cache(strategy.build_meshes)  # every new mesh would leave threads behind
     while True:
         function, arguments = pipe.recv()
         try:

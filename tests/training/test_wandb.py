@@ -23,7 +23,7 @@ def test_without_credentials_it_logs_offline_and_a_resume_continues_the_run(tmp_
     rows = train(tmp_path, "logger=wandb", f"resume={tmp_path}")
 
     first, second = read_runs(tmp_path)
-    assert first.id == second.id and first.config["backend"] == {"name": "grouped_mm"}
+    assert first.id == second.id and first.config["backend"]["name"] == "grouped_mm"
     for logged, row in zip(first.history + second.history, rows, strict=True):
         assert {name: logged["_step" if name == "step" else name] for name in row} == row
 
