@@ -61,7 +61,7 @@ def make_forward(contender: str) -> Forward:
     backend = load_backend(name)
 
     def forward(expert_ids: Tensor, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        return run_experts(backend, hidden, expert_ids, weights, ExpertWeights(gate_up, down))
+        return run_experts(backend, hidden, expert_ids, weights, ExpertWeights(gate_up, down, activation=Activation()))
 
     return torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
 

@@ -34,7 +34,7 @@ class Experts(nn.Module):
         activation = self.activation
         name = _choose(self.backend, hidden.device, compute_dtype(hidden), activation.name, self.hidden, self.width)
         experts = ExpertWeights(
-            self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, activation
+            self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, activation=activation
         )
         hints = Hints(hints.max_slots, hints.capacity, self.fuse_permute)
         return run_experts(_LOADED[name], hidden, expert_ids, weights, experts, hints)

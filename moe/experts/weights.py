@@ -1,15 +1,13 @@
 """The experts' weights, as a backend receives them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe.experts.activations import Activation
-
-_SWIGLU = Activation()  # a default_factory would stop torch 2.11's compiler
 
 
 def to_local(tensor: Tensor) -> Tensor:
@@ -23,7 +21,7 @@ class ExpertWeights:
     down: Tensor  # [E, H, I]
     gate_up_bias: Tensor | None = None  # [E, 2I]
     down_bias: Tensor | None = None  # [E, H]
-    activation: Activation = _SWIGLU
+    activation: Activation = field(kw_only=True)
     interleaved: bool = False  # gate and up rows alternate; otherwise all the gate rows come first
     transposed: bool = False  # the two matrices come as [E, H, 2I] and [E, I, H]
     # All of `activate`, for weights from another library. Only for backends that call it; name the activation "custom".

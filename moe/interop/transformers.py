@@ -78,7 +78,7 @@ def _weights_for(backend: str, module: Any, hidden: Tensor) -> ExpertWeights:
         down,
         getattr(module, f"{first}_bias") if module.has_bias else None,
         module.down_proj_bias if module.has_bias else None,
-        Activation(activation, limit),
+        activation=Activation(activation, limit),
         interleaved=not module.is_concatenated,
         transposed=module.is_transposed,
         custom=own if activation == _CUSTOM else None,

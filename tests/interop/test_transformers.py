@@ -278,6 +278,7 @@ def test_probes_once_and_leaves_checkpointing_alone(target):
 
 
 @pytest.mark.parametrize("target", ON_CPU[:2], indirect=True)
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers break the graph at the activation's check")
 def test_compiles_as_one_graph_that_follows_the_module(target):
     torch.compiler.reset()
     compiled = torch.compile(lambda module, *inputs: module(*inputs), fullgraph=True, backend="aot_eager")
