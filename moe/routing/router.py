@@ -57,12 +57,14 @@ class Router(nn.Module):
         expert_ids = expert_ids.masked_fill(padding, self.num_experts)
         slots = expert_ids.view(batch, length * self.topk.k)
         counts = slots.new_zeros(batch, self.num_experts + 1).scatter_add(1, slots, torch.ones_like(slots))
+        scores = scores.masked_fill(padding, 0).unflatten(0, mask.shape)
         stats = RoutingStats(
             expert_ids=expert_ids.unflatten(0, mask.shape),
             dropped=torch.zeros_like(expert_ids, dtype=torch.bool).unflatten(0, mask.shape),
             counts=counts[:, :-1],
-            score_sums=scores.masked_fill(padding, 0).unflatten(0, mask.shape).sum(1),
+            score_sums=scores.sum(1),
             z_sums=logits.logsumexp(-1).square().view_as(mask).masked_fill(~mask, 0).sum(1),
+            top_score_sums=scores.detach().amax(-1).sum(1),
             tokens=mask.sum(1),
             bytes_sent=torch.zeros((), dtype=torch.int64, device="cpu"),
         )

@@ -18,6 +18,7 @@ class RoutingStats(NamedTuple):
     counts: Tensor  # [B, E] int64: slots that chose each expert, dropped ones included
     score_sums: Tensor  # [B, E] fp32: scores normalised over all experts
     z_sums: Tensor  # [B] fp32: logsumexp(logits) squared
+    top_score_sums: Tensor  # [B] fp32, without a gradient: each token's largest normalised score
     tokens: Tensor  # [B] int64
     bytes_sent: Tensor  # [] int64, on the CPU: hidden states dispatched to other ranks
 
