@@ -18,7 +18,6 @@ from moe.training.strategy import build_trainer
 
 class _StopAfterThree(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        print(f"step {module.step}: loss {module.metrics['train/loss']:.4f} in {module.step_seconds:.2f} s")
         trainer.should_stop = module.step == 3
 
 

@@ -7,3 +7,4 @@ log_every: 10 # optimizer steps between logged rows
 val_every: 100 # between validations; null for the last step only
 checkpoint_every: 100 # between checkpoints; null for the last step only
 keep_checkpoints: 2 # the newest so many stay; null keeps all
+peak_tflops: null # of one device, for perf/mfu; null knows common GPUs in bf16, and logs none for others

@@ -88,6 +88,10 @@ class ModelConfig:
         return self.rotary_dim or int(self.head_size * self.rotary_fraction)
 
     @property
+    def moe_layers(self) -> range:
+        return range(self.dense_layers, self.layers)
+
+    @property
     def dense_size(self) -> int:
         return self.dense_width or 3 * self.hidden
 

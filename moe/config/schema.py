@@ -38,12 +38,13 @@ class TrainerConfig:
     val_every: int | None
     checkpoint_every: int | None
     keep_checkpoints: int | None
+    peak_tflops: float | None = None
 
     def __post_init__(self) -> None:
         self.precision = LIGHTNING_PRECISIONS.get(self.precision, self.precision)
         require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
         require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "npu"))
-        require_positive("trainer", self, "max_steps", "devices", "num_nodes")
+        require_positive("trainer", self, "max_steps", "devices", "num_nodes", "peak_tflops")
         require_positive("trainer", self, "log_every", "val_every", "checkpoint_every", "keep_checkpoints")
 
     @property

@@ -1,10 +1,45 @@
-"""The language-model loss."""
+"""The language-model loss. Its arithmetic is fp32, on a few rows at a time, so all the fp32 logits never exist."""
 
-import torch.nn.functional as F
+from typing import Any
+
+import torch
 from torch import Tensor
+
+CHUNK_LOGITS = 2**26
 
 
 def cross_entropy_sum(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
-    """Nats summed over the real tokens, in fp32. A sum, so that batches of any size can be added and divided once."""
-    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-    return losses.masked_fill(~mask.flatten(), 0).sum()
+    """Nats summed over the real tokens. A sum, so that batches of any size can be added and divided once."""
+    # A compiler fuses the cast into its reductions, and needs no chunks.
+    losses = _losses if torch.compiler.is_compiling() else _ChunkedLosses.apply
+    return losses(logits.flatten(0, 1), targets.reshape(-1, 1)).masked_fill(~mask.reshape(-1, 1), 0).sum()
+
+
+def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """[T, V] and [T, 1] -> [T, 1]"""
+    return -logits.log_softmax(-1, dtype=torch.float32).gather(-1, targets)
+
+
+def _chunks(logits: Tensor, *others: Tensor) -> Any:
+    rows = max(1, CHUNK_LOGITS // logits.shape[1])
+    return zip(*(each.split(rows) for each in (logits, *others)), strict=True)
+
+
+class _ChunkedLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(logits, targets)
+        return torch.cat([_losses(*chunk) for chunk in _chunks(logits, targets)])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        result = torch.empty_like(ctx.saved_tensors[0])
+        for logits, targets, scale, into in _chunks(*ctx.saved_tensors, grad, result):
+            into.copy_(_gradient(logits, targets).mul_(scale))
+        return result, None
+
+
+def _gradient(logits: Tensor, targets: Tensor) -> Tensor:
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    return probabilities.scatter_(-1, targets, probabilities.gather(-1, targets) - 1)

@@ -21,9 +21,14 @@ def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:
     return sum_over_ranks((torch.stack(norms).square() * shares).sum()).sqrt().float()
 
 
-def clip_gradients(parameters: Iterable[nn.Parameter], norm: Tensor, max_norm: float) -> None:
+def clipping_divisor(norm: Tensor, max_norm: float | None) -> Tensor:
+    """What to divide a gradient by, so that its norm is at most `max_norm`."""
+    return torch.ones_like(norm) if max_norm is None else (norm / max_norm).clamp(min=1.0)
+
+
+def divide_gradients(parameters: Iterable[nn.Parameter], divisor: Tensor) -> None:
     shards = [to_local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-    torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+    torch._foreach_mul_(shards, 1 / divisor)
 
 
 def _copies(tensor: Tensor) -> int:

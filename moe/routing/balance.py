@@ -13,9 +13,3 @@ def aux_loss_sum(counts: Tensor, score_sums: Tensor) -> Tensor:
 def bias_direction(counts: Tensor) -> Tensor:
     """+1 for experts below the mean load, -1 above it, 0 at it."""
     return torch.sign(counts.sum(-1, keepdim=True) - counts * counts.shape[-1]).float()
-
-
-def max_violation(counts: Tensor) -> Tensor:
-    """`max load / mean load - 1`."""
-    total = counts.sum(-1)
-    return (counts.amax(-1) * counts.shape[-1] - total) / total.clamp(min=1)

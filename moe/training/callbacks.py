@@ -4,7 +4,6 @@ import functools
 import logging
 import signal
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from tqdm import tqdm
 
 from moe.config.schema import Config
 from moe.data.tokenizer import load_tokenizer
-from moe.parallel.collectives import on_first_rank, sum_over_ranks
+from moe.parallel.collectives import on_first_rank, sum_over_ranks, world_size
 from moe.training.checkpoint import (
     Progress,
     load_checkpoint,
@@ -24,7 +23,10 @@ from moe.training.checkpoint import (
     save_checkpoint,
     training_state,
 )
+from moe.training.health import CollapseWatch
+from moe.training.loggers import Record
 from moe.training.paths import checkpoint_path
+from moe.training.planning.flops import peak_tokens_per_second
 from moe.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -33,30 +35,39 @@ log = logging.getLogger(__name__)
 class Reporter(Callback):
     """Hands the rows of logged steps to `record`, and shows progress. For the first rank."""
 
-    def __init__(self, config: Config, record: Callable[[dict[str, Any]], None]) -> None:
-        self.config, self.record = config, record
-        self.steps, self.seconds = 0, 0.0  # since the last row
+    def __init__(self, config: Config, record: Record) -> None:
+        self.config, self.record, self.collapse = config, record, CollapseWatch(config)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        total = self.config.trainer.max_steps
-        self.bar = tqdm(total=total, initial=module.step, unit="step", file=sys.stdout, disable=None, leave=False)
+        config = self.config
+        self.last_row = (module.step, module.seconds)
+        self.peak_speed = peak_tokens_per_second(config, module.decoder, module.device)
+        self.bar = tqdm(
+            total=config.trainer.max_steps, initial=module.step, unit="step", file=sys.stdout, disable=None, leave=False
+        )
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        schedule, data = self.config.trainer, self.config.data
-        self.steps, self.seconds = self.steps + 1, self.seconds + module.step_seconds
-        speed = self.steps * data.global_batch * data.seq_len / self.seconds
-        row = {"step": module.step, **module.metrics, "perf/tokens_per_s": speed}
-        status = f"loss {row['train/loss']:.4f}, aux {row['train/aux_loss']:.3f}, {speed:,.0f} tokens/s"
-        self.bar.set_postfix_str(status, refresh=False)
+        schedule, validated = self.config.trainer, "val/loss" in module.metrics
         self.bar.update()
+        if not validated and not schedule.is_due(module.step, schedule.log_every):
+            return
+        row = {"step": module.step, **module.metrics, **self._speed(module)}
+        self.record(row, module.load)
+        self.collapse.observe(module.step, row)
+        status = (
+            f"loss {row['train/loss']:.4f}, aux {row['train/aux_loss']:.3f}, {row['perf/tokens_per_s']:,.0f} tokens/s"
+        )
+        self.bar.set_postfix_str(status, refresh=False)
+        if validated or self.bar.disable:  # without a terminal, lines take the bar's place
+            validation = f", val loss {row['val/loss']:.4f}" if validated else ""
+            log.info(f"step {module.step}/{schedule.max_steps}: {status}{validation}")
 
-        validated = "val/loss" in row
-        if validated or schedule.is_due(module.step, schedule.log_every):
-            self.record(row)
-            self.steps, self.seconds = 0, 0.0
-            if validated or self.bar.disable:  # without a terminal, lines take the bar's place
-                validation = f", val loss {row['val/loss']:.4f}" if validated else ""
-                log.info(f"step {module.step}/{schedule.max_steps}: {status}{validation}")
+    def _speed(self, module: Any) -> dict[str, float]:
+        """Since the last row."""
+        (step, seconds), self.last_row = self.last_row, (module.step, module.seconds)
+        data = self.config.data
+        speed = (module.step - step) * data.global_batch * data.seq_len / (module.seconds - seconds)
+        return {"perf/tokens_per_s": speed} | ({"perf/mfu": speed / self.peak_speed} if self.peak_speed else {})
 
     def on_train_end(self, *_: Any) -> None:
         self.bar.close()
@@ -84,9 +95,11 @@ class Checkpointer(Callback):
         self.terminated = True
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        # The signal reaches ranks at different moments, or only one of them; all must stop at the same step.
-        stop = bool(sum_over_ranks(torch.tensor(int(self.terminated), device=module.device)))
+        stop = self.terminated
+        if world_size() > 1:  # the signal reaches ranks at different moments, or only one; all must stop at one step
+            stop = bool(sum_over_ranks(torch.tensor(int(stop), device=module.device)))
         if stop or self.schedule.is_due(module.step, self.schedule.checkpoint_every):
+            module.guard.check()
             state = training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device)
             save_checkpoint(
                 checkpoint_path(self.folder.path, module.step),

@@ -16,11 +16,12 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from moe.config.errors import UserError, require
 from moe.config.schema import Config
+from moe.training.health import ExpertLoad
 from moe.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-Record = Callable[[dict[str, Any]], None]
+Record = Callable[[dict[str, Any], ExpertLoad | None], None]  # a row, and the load if its step validated
 
 _CONNECT_SECONDS, _FINISH_SECONDS = 30, 120
 
@@ -42,11 +43,11 @@ def check_logger(name: str) -> None:
 @contextlib.contextmanager
 def open_logger(config: Config, folder: RunFolder, identity: RunIdentity) -> Iterator[Record]:
     if config.logger.name == "none":
-        yield lambda row: None
+        yield lambda row, load: None
     elif config.logger.name == "wandb":
         run, exit_code = _start_wandb(config, folder.path, identity), 1
         try:  # not `with run`, which prints a traceback for every error
-            yield lambda row: run.log(_without_step(row), step=row["step"], commit=True)
+            yield lambda row, load: run.log(_without_step(row) | _heat_map(load), step=row["step"], commit=True)
             exit_code = 0
         finally:
             run.finish(exit_code)
@@ -66,7 +67,7 @@ def _local_logger(name: str, folder: RunFolder) -> Iterator[Record]:
     else:
         logger = TensorBoardLogger(folder.path, name="tensorboard", version="", default_hp_metric=False, purge_step=1)
 
-    def record(row: dict[str, Any]) -> None:
+    def record(row: dict[str, Any], load: ExpertLoad | None = None) -> None:
         logger.log_metrics(_without_step(row), row["step"])
 
     try:
@@ -118,6 +119,16 @@ def _start_wandb(config: Config, folder: Path, identity: RunIdentity) -> Any:
         raise UserError(f"wandb refuses the logger settings: {error}") from error
     log.info(f"wandb is offline ({reason}). To upload this run: wandb sync {Path(run.dir).parent}")
     return run
+
+
+def _heat_map(load: ExpertLoad | None) -> dict[str, Any]:
+    if load is None:
+        return {}
+    import wandb
+
+    from moe.training.heat_map import load_figure
+
+    return {"moe/expert_load": wandb.Image(load_figure(load.layers, load.counts))}
 
 
 def _has_credentials() -> bool:

@@ -1,28 +1,28 @@
 """The Lightning module. One Lightning batch is one optimizer step: this rank's share of a global batch."""
 
-import math
 import time
 from typing import cast
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from moe.config.errors import require
 from moe.config.schema import Config
 from moe.data.stream import Batch, TokenStream
 from moe.model.decoder import Decoder
 from moe.model.initialization import initialize
 from moe.model.loss import cross_entropy_sum
 from moe.model.weights import WeightSource, load_weights
-from moe.parallel.collectives import sum_over_ranks
-from moe.parallel.grad_norm import clip_gradients, gradient_norm
+from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
 from moe.parallel.sharding import shard_decoder
-from moe.routing.balance import max_violation
+from moe.routing.health import max_violation
 from moe.routing.stats import RoutingStats
+from moe.training.divergence import DivergenceGuard, require_finite
 from moe.training.hardware import DTYPES
-from moe.training.optim import build_optimizer, learning_rate
-from moe.training.step import accumulate_gradients
+from moe.training.health import ExpertLoad, routing_metrics
+from moe.training.optim import build_optimizer, guard_within_step, learning_rate
+from moe.training.step import StepTotals, accumulate_gradients, sum_columns
 from moe.training.strategy import ShardedStrategy
 
 
@@ -34,8 +34,11 @@ class LanguageModel(LightningModule):
         self.automatic_optimization = False
         self.config, self.stream, self.weights = config, stream, weights
         self.step = stream.done  # optimizer steps taken, those before a resume included
-        self.metrics: dict[str, float] = {}  # of that step
-        self.step_seconds = 0.0  # its duration, without validation
+        self.metrics: dict[str, float] = {}  # of that step, if it logs, validates or saves
+        self.load: ExpertLoad | None = None  # on the validation text, if that step validates
+        self.seconds = 0.0  # of training up to the last step with metrics, without validating and saving
+        self._started: float | None = None  # when the step after that one began
+        self.loss = torch.compile(cross_entropy_sum) if config.model.compile else cross_entropy_sum
         with torch.device("meta"):
             self.decoder = Decoder(config, config.model.vocab_size or stream.corpus.vocab_size)
 
@@ -61,63 +64,80 @@ class LanguageModel(LightningModule):
     def train_dataloader(self) -> TokenStream:
         return self.stream
 
+    def on_train_start(self) -> None:
+        self.guard = DivergenceGuard(self.device)
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        # A copy from pageable memory may wait for the GPU.
+        return Batch(*(field.pin_memory() for field in batch)) if self.device.type == "cuda" else batch
+
     def forward(self, batch: Batch) -> tuple[Tensor, RoutingStats]:
         # Not Lightning's autocast, which would also cover backward, and on a CPU turn the gate's gradient to bf16.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.trainer.precision == "bf16"):
             logits, stats = self.decoder(batch.inputs, batch.mask)
-        return cross_entropy_sum(logits, batch.targets, batch.mask), stats
+        return self.loss(logits, batch.targets, batch.mask), stats
 
     def training_step(self, batch: Batch) -> None:
-        started, config, step = time.perf_counter(), self.config, self.step + 1
-        optimizer = cast(torch.optim.Optimizer, self.optimizers())
-        optimizer.zero_grad()
+        """The host waits for the device only on steps that log, validate or save."""
+        config, schedule, step = self.config, self.config.trainer, self.step + 1
+        self._started = self._started or time.perf_counter()
+        self.zero_grad()
         totals = accumulate_gradients(self, self.manual_backward, batch.split(config.micro_batch), config.balance)
-        norm = gradient_norm(self.decoder.parameters())
-        on_device = {
+        scalars = {
             "train/loss": totals.loss,
             "train/aux_loss": totals.aux_loss.mean(),
             "train/z_loss": totals.z_loss.mean(),
-            "train/grad_norm": norm,
-            "moe/max_violation": max_violation(totals.counts).mean(),
+            "train/grad_norm": gradient_norm(self.decoder.parameters()),
         }
-        if config.moe.capacity_factor is not None:
-            on_device["moe/dropped_share"] = totals.dropped / totals.counts.sum()
-        metrics = dict(zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True))
-        _require_finite(metrics, step)
+        self.guard.watch(step, scalars)
+        self._update(step, scalars["train/grad_norm"], totals.counts)
 
-        if config.optim.clip_norm is not None:
-            clip_gradients(self.decoder.parameters(), norm, config.optim.clip_norm)
-        metrics["train/lr"] = learning_rate(step, config)
+        self.metrics, self.load = {}, None
+        periods = (schedule.log_every, schedule.val_every, schedule.checkpoint_every)
+        if any(schedule.is_due(step, every) for every in periods):
+            self.guard.check()
+            self.metrics = {name: value.item() for name, value in scalars.items()} | self._describe(step, totals)
+            self.seconds, self._started = self.seconds + time.perf_counter() - self._started, None
+        if schedule.is_due(step, schedule.val_every):
+            self._validate()
+            require_finite(self.metrics, step)
+        self.step = step
+
+    def _update(self, step: int, norm: Tensor, counts: Tensor) -> None:
+        config, optimizer = self.config, cast(LightningOptimizer, self.optimizers())
         for group in optimizer.param_groups:
-            group["lr"] = metrics["train/lr"]
+            group["lr"] = learning_rate(step, config)
+        divisor = clipping_divisor(norm, config.optim.clip_norm)
+        if not guard_within_step(optimizer.optimizer, divisor, self.guard.tripped):
+            self.guard.check()
+            divide_gradients(self.decoder.parameters(), divisor)
         optimizer.step()
         if config.balance.bias_rate:
-            for layer, counts in zip(self.decoder.moe_layers(), totals.counts, strict=True):
-                layer.update_bias(counts, config.balance.bias_rate)
+            # Counts of zero are even, and move no bias.
+            for layer, layer_counts in zip(self.decoder.moe_layers(), counts * ~self.guard.tripped, strict=True):
+                layer.update_bias(layer_counts, config.balance.bias_rate)
 
-        metrics["train/tokens"] = step * config.data.global_batch * config.data.seq_len
-        bytes_sent = totals.bytes_sent.item()  # also waits for the optimizer, so that the step's time is whole
+    def _describe(self, step: int, totals: StepTotals) -> dict[str, float]:
+        config, totals = self.config, StepTotals(*(each.cpu() for each in totals))
+        metrics = {
+            "train/lr": learning_rate(step, config),
+            "train/tokens": step * config.data.global_batch * config.data.seq_len,
+        }
+        if config.moe.capacity_factor is not None:
+            metrics["moe/dropped_share"] = (totals.dropped / totals.counts.sum()).item()
         if config.layout.ep > 1:
-            metrics["perf/dispatch_bytes"] = bytes_sent
-        self.step_seconds = time.perf_counter() - started
-        if config.trainer.is_due(step, config.trainer.val_every):
-            metrics["val/loss"] = self.validation_loss()
-            _require_finite(metrics, step)
-        self.step, self.metrics = step, metrics
+            metrics["perf/dispatch_bytes"] = totals.bytes_sent.item()
+        biases = torch.stack([layer.router.selection_bias for layer in self.decoder.moe_layers()]).cpu()
+        return metrics | routing_metrics(totals, biases, config.model.moe_layers)
 
     @torch.no_grad()
-    def validation_loss(self) -> float:
-        """Nats per token. Run from the step, since Lightning's schedule would count from the last resume."""
-        batches = (batch.to(self.device) for batch in self.stream.validation())
-        sums = torch.stack([torch.stack([self(batch)[0], batch.mask.sum()]) for batch in batches])
-        loss, tokens = sum_over_ranks(sums.sum(0)).tolist()
-        return loss / tokens
-
-
-def _require_finite(metrics: dict[str, float], step: int) -> None:
-    broken = ", ".join(f"{name} is {value}" for name, value in metrics.items() if not math.isfinite(value))
-    require(
-        not broken,
-        f"Training diverged at step {step}: {broken}. Nothing of this step was saved.\n"
-        "Lower optim.lr or raise optim.warmup_steps; resume= continues from the last checkpoint.",
-    )
+    def _validate(self) -> None:
+        """Run from the step, since Lightning's schedule would count from the last resume."""
+        parts = []
+        for batch in self.stream.validation():
+            loss, stats = self(batch.to(self.device))
+            parts.append((loss, stats.tokens[0].sum(), stats.counts.sum(1)))
+        loss, tokens, counts = sum_columns(parts)
+        self.metrics["val/loss"] = loss.item() / tokens.item()
+        self.metrics["val/max_violation"] = max_violation(counts.cpu()).mean().item()
+        self.load = ExpertLoad(list(self.config.model.moe_layers), counts.tolist())

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from moe.config.optim import OptimConfig
 from moe.config.schema import Config
@@ -23,6 +23,17 @@ def build_optimizer(model: nn.Module, config: OptimConfig, dtype: torch.dtype = 
     if config.name == "muon":
         return Muon(groups, config, dtype)
     return torch.optim.AdamW(groups, lr=config.lr, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+
+
+def guard_within_step(optimizer: torch.optim.Optimizer, divisor: Tensor, skip: Tensor) -> bool:
+    """Has the next step divide the gradients as it reads them, and do nothing if `skip`. False if it cannot.
+
+    Fused AdamW takes both as tensors, for loss scaling. That spares a pass over the gradients, and a host sync.
+    """
+    if not isinstance(optimizer, torch.optim.AdamW) or divisor.device.type not in ("cpu", "cuda"):
+        return False
+    vars(optimizer).update(grad_scale=divisor, found_inf=skip.float())
+    return True
 
 
 def _decays(name: str, parameter: nn.Parameter) -> bool:

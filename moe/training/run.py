@@ -20,6 +20,7 @@ from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_
 from moe.training.callbacks import Checkpointer, Reporter
 from moe.training.checkpoint import Progress
 from moe.training.hardware import settle_backend
+from moe.training.health import ExpertLoad
 from moe.training.launch import TERMINATED
 from moe.training.loggers import RunIdentity, check_logger, open_logger
 from moe.training.module import LanguageModel
@@ -84,9 +85,9 @@ def train(job: Job, config: Config) -> float | None:
         if rank() == 0:
             to_logger = stack.enter_context(open_logger(config, folder, identity))
 
-            def record(row: dict[str, Any]) -> None:
-                folder.append(row)
-                to_logger(row)
+            def record(row: dict[str, Any], load: ExpertLoad | None) -> None:
+                folder.append(row, load)
+                to_logger(row, load)
 
             callbacks.insert(0, Reporter(config, record))  # first, so that a checkpoint's step is never left unlogged
         if len(module.stream):

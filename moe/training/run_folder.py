@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from moe.config.errors import UserError, require
 from moe.training.files import rename, write_json, write_text
+from moe.training.health import ExpertLoad
 from moe.training.paths import checkpoints_in, step_of
 from moe.training.resume import ResumePoint
 
@@ -40,7 +41,7 @@ class RunFolder:
                 f"{self.path} holds another run's checkpoints. Continue that run with resume={self.path}, "
                 "or choose another hydra.run.dir.",
             )
-            for name in ("metrics.jsonl", "metrics.csv", "summary.json", "run.json"):
+            for name in ("metrics.jsonl", "metrics.csv", "summary.json", "run.json", "expert_load.json"):
                 _set_aside(self.path / name, "old")
         for leftover in self.path.glob("checkpoints/.step-*"):
             shutil.rmtree(leftover)
@@ -63,7 +64,10 @@ class RunFolder:
         for path in later:
             _set_aside(path, "damaged")
 
-    def append(self, row: dict[str, Any]) -> None:
+    def append(self, row: dict[str, Any], load: ExpertLoad | None) -> None:
+        if load is not None:
+            content = {"format_version": FORMAT_VERSION, "step": row["step"], **load._asdict()}
+            write_text(self.path / "expert_load.json", json.dumps(content) + "\n")
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
             if "val/loss" in row:  # a checkpoint may follow, and should not outlive its row

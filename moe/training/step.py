@@ -28,6 +28,7 @@ class StepTotals(NamedTuple):
     loss: Tensor  # []
     aux_loss: Tensor  # [L]
     z_loss: Tensor  # [L]
+    top_score: Tensor  # [L]: the mean over tokens of the largest normalised score
     counts: Tensor  # [L, E]
     dropped: Tensor  # []: slots, over all layers
     bytes_sent: Tensor  # []
@@ -53,15 +54,13 @@ def accumulate_gradients(
                 objective = objective + coefficient * term.sum()
         backward(objective / tokens)
         bytes_sent = stats.bytes_sent.sum().to(counts.device, non_blocking=True)
-        sums = (loss, aux_sum, z_sum, score_sums, counts, stats.dropped.sum(), bytes_sent)
+        sums = (loss, aux_sum, z_sum, stats.top_score_sums.sum(1), score_sums, counts, stats.dropped.sum(), bytes_sent)
         parts.append([each.detach() for each in sums])
 
-    loss, aux_sum, z_sum, score_sums, counts, dropped, bytes_sent = (
-        sum_over_ranks(_total(column)) for column in zip(*parts, strict=True)
-    )
+    loss, aux_sum, z_sum, top_sum, score_sums, counts, dropped, bytes_sent = sum_columns(parts)
     if balance.scope == "global":  # exact, whatever estimate the gradient used
         aux_sum = aux_loss_sum(counts, score_sums)
-    return StepTotals(loss / tokens, aux_sum / tokens, z_sum / tokens, counts, dropped, bytes_sent)
+    return StepTotals(loss / tokens, aux_sum / tokens, z_sum / tokens, top_sum / tokens, counts, dropped, bytes_sent)
 
 
 class _GlobalCounts:
@@ -84,6 +83,11 @@ class _GlobalCounts:
             self._counts = self._counts + sum_over_ranks(counts)
             self._complete = self._exact
         return torch.as_tensor(self._counts)
+
+
+def sum_columns(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """Each micro-batch's row of tensors -> their sums over the micro-batches of all ranks."""
+    return [sum_over_ranks(_total(column)) for column in zip(*rows, strict=True)]
 
 
 def _total(parts: Sequence[Tensor]) -> Tensor:

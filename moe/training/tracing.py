@@ -42,7 +42,7 @@ def trace_step(config: Config, follow: Trace | None = None) -> Trace:
     config = replace(
         settle_backend(config),
         optim=replace(config.optim, clip_norm=None),
-        trainer=replace(config.trainer, max_steps=2, val_every=None),  # the last step would validate
+        trainer=replace(config.trainer, max_steps=2, log_every=1, val_every=None),  # the last step would validate
     )
     size = config.data.global_batch * config.data.seq_len + 1
     tokens = np.random.default_rng(config.seed).integers(BYTE_VOCABULARY, size=size)

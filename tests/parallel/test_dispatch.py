@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe.experts.backend import load_backend
 from moe.parallel.dispatch import DISPATCHERS
-from moe.parallel.grad_norm import clip_gradients, gradient_norm
+from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
 from tests.experts.cases import Problem, apply_backend, differentiate, make_problem, oracle
 from tests.experts.test_backends import DOUBLES
 from tests.support import assert_close
@@ -99,7 +99,7 @@ def norm_before_and_after_clipping():
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = grad
     before = gradient_norm(parameters)
-    clip_gradients(parameters, before, 2.0)
+    divide_gradients(parameters, clipping_divisor(before, 2.0))
     return [before.item(), gradient_norm(parameters).item()]
 
 

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from moe import TopKConfig
-from moe.routing.balance import max_violation
 from moe.routing.stats import RoutingStats
 from tests.routing.tokens import A, B, plain_router, route
 from tests.support import assert_close
@@ -71,7 +70,3 @@ def test_a_balanced_expert_keeps_its_bias():
     router = plain_router(3)
     router.update_bias(torch.tensor([2**40 + 1, 2**40, 2**40 - 1]), 0.25)
     assert router.selection_bias.tolist() == [-0.25, 0, 0.25]
-
-
-def test_max_violation():
-    assert max_violation(torch.tensor([[6, 2, 0, 0], [1, 1, 1, 1], [0, 0, 0, 0]])).tolist() == [2, 0, 0]

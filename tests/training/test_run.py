@@ -1,6 +1,7 @@
 """Whole runs on one device, in this process."""
 
 import csv
+import functools
 import json
 import math
 
@@ -10,12 +11,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from moe.commands.hydra_app import ROOT, compose
 from moe.training import module
+from moe.training.checkpoint import TensorReader
 from moe.training.optim import learning_rate
 from moe.training.paths import checkpoints_in
-from tests.support import assert_close, read_rows, train, without_timing
+from moe.training.planning.plan import make_plan
+from tests.support import SMALL, assert_close, read_rows, train, without_timing
 
 METRICS = {"train/loss", "train/aux_loss", "train/z_loss", "train/grad_norm", "train/lr", "train/tokens"}
-METRICS |= {"step", "moe/max_violation", "perf/tokens_per_s"}
+HEALTH = ["max_violation", "dead_share", "load_entropy", "router_confidence", "bias_range"]
+METRICS |= {"step", "perf/tokens_per_s", *(f"moe/{name}" for name in HEALTH)}
+METRICS |= {f"{name}/layer_{layer}" for name in ["aux_loss", *HEALTH] for layer in (1, 2)}
 
 
 def column(rows, name):
@@ -26,9 +31,8 @@ def test_a_run_learns_and_leaves_its_folder(tmp_path, capsys):
     schedule = ["trainer.max_steps=45", "trainer.log_every=10", "trainer.val_every=25", "trainer.checkpoint_every=20"]
     rows = train(tmp_path, *schedule, "optim.lr=0.01")
     assert column(rows, "step") == [10, 20, 25, 30, 40, 45]
-    assert all(
-        row.keys() - {"val/loss"} == METRICS and ("val/loss" in row) == (row["step"] in (25, 45)) for row in rows
-    )
+    for row in rows:
+        assert row.keys() == METRICS | ({"val/loss", "val/max_violation"} if row["step"] in (25, 45) else set())
     assert rows[-1]["val/loss"] < math.log(256) - 1.5 and rows[-1]["train/tokens"] == 45 * 8 * 16
     assert [path.name for path in checkpoints_in(tmp_path)] == ["step-00000040", "step-00000045"]
 
@@ -65,10 +69,8 @@ def test_recomputation_and_validation_change_nothing(tmp_path, plain, override):
     "overrides", ["data.micro_batch=2", "backend=reference", "model.compile=true model.recompute=true"]
 )
 def test_the_same_curves(tmp_path, plain, overrides, monkeypatch):
-    compile_module = torch.nn.Module.compile  # traced as one graph; the GPU test below also generates code
-    monkeypatch.setattr(
-        torch.nn.Module, "compile", lambda self: compile_module(self, backend="aot_eager", fullgraph=True)
-    )
+    # Traced as one graph; the GPU test below also generates code.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager", fullgraph=True))
     rows = train(tmp_path, *overrides.split())
     for row, expected in zip(without_timing(rows), without_timing(plain[0]), strict=True):
         assert_close(row, expected)
@@ -87,13 +89,23 @@ def test_the_aux_loss_and_the_bias_each_balance(tmp_path):
     assert violation("bias", "optim.lr=0", "balance.bias_rate=0.002") < violation("none", "optim.lr=0") / 2
 
 
-def test_clipping_comes_after_the_logged_norm(tmp_path, plain, monkeypatch):
-    norms = []
-    hook = lambda self, optimizer: norms.append(module.gradient_norm(self.parameters()))  # noqa: E731
-    monkeypatch.setattr(module.LanguageModel, "on_before_optimizer_step", hook)
-    rows = train(tmp_path, "optim.clip_norm=0.25")
-    assert rows[0]["train/grad_norm"] == plain[0][0]["train/grad_norm"] > 0.25
-    assert_close(torch.stack(norms), [0.25] * 4)
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+def test_clipping_comes_after_the_logged_norm(tmp_path, plain, optim):
+    (row,) = train(tmp_path, f"optim={optim}", "optim.clip_norm=0.25", "trainer.max_steps=1")
+    norm = row["train/grad_norm"]
+    assert norm == plain[0][0]["train/grad_norm"] > 0.25
+    train(tmp_path / "free", f"optim={optim}", "optim.clip_norm=null", "trainer.max_steps=1")
+    clipped, free = (  # after one step, the first moment is a multiple of the gradient
+        TensorReader(checkpoints_in(folder)[-1]).read("optim.lm_head.weight.exp_avg")
+        for folder in (tmp_path, tmp_path / "free")
+    )
+    assert_close(clipped, free * 0.25 / norm)
+
+
+def test_mfu_is_the_share_of_the_peak_rate(tmp_path):
+    row = train(tmp_path, "trainer.peak_tflops=0.5")[-1]
+    flops = make_plan(compose(SMALL), 256).flops_per_token
+    assert_close(row["perf/mfu"], row["perf/tokens_per_s"] * flops / 0.5e12)
 
 
 def test_the_schedule():
@@ -101,8 +113,18 @@ def test_the_schedule():
     assert_close([learning_rate(step, config) for step in (1, 4, 9, 14, 20)], [0.25, 1, 0.55, 0.1, 0.1])
 
 
-@pytest.mark.parametrize("broken", ["train/loss", "train/grad_norm"])
-def test_a_non_finite_step_reaches_neither_weights_nor_checkpoints(tmp_path, monkeypatch, broken):
+@pytest.mark.parametrize(
+    ("broken", "overrides", "logged"),
+    [
+        ("train/loss", "", [1, 2]),
+        ("train/grad_norm", "", [1, 2]),
+        ("train/grad_norm", "trainer.log_every=2", [2]),  # seen only after step 4, whose own values are finite
+        ("train/grad_norm", "trainer.log_every=2 optim=muon", [2]),
+    ],
+)
+def test_a_non_finite_step_reaches_neither_weights_nor_checkpoints(
+    tmp_path, monkeypatch, device, broken, overrides, logged
+):
     modules, forward = [], module.LanguageModel.forward
 
     def poisoned(self, batch):
@@ -115,10 +137,10 @@ def test_a_non_finite_step_reaches_neither_weights_nor_checkpoints(tmp_path, mon
 
     monkeypatch.setattr(module.LanguageModel, "forward", poisoned)
     with pytest.raises(SystemExit, match=f"diverged at step 3: {broken} is"):
-        train(tmp_path, "trainer.checkpoint_every=1")
+        train(tmp_path, "trainer.checkpoint_every=2", f"trainer.accelerator={device}", *overrides.split())
     ((model, before),) = modules
     assert all(map(torch.equal, model.state_dict().values(), before))
-    assert checkpoints_in(tmp_path)[-1].name == "step-00000002" and column(read_rows(tmp_path), "step") == [1, 2]
+    assert checkpoints_in(tmp_path)[-1].name == "step-00000002" and column(read_rows(tmp_path), "step") == logged
 
 
 @pytest.mark.parametrize("logger", ["csv", "tensorboard"])
@@ -135,8 +157,24 @@ def test_local_loggers_hold_each_step_once_after_a_resume(tmp_path, logger):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("overrides", ["backend=grouped_mm", "backend=sonicmoe", "backend=sonicmoe model.compile=true"])
+@pytest.mark.parametrize(
+    "overrides", ["backend=grouped_mm", "backend=triton", "backend=sonicmoe", "backend=sonicmoe model.compile=true"]
+)
 def test_a_gpu_run_tracks_the_cpu(tmp_path, overrides):
     sizes = ["model.hidden=64", "model.expert_width=32", "trainer.max_steps=8"]
     rows = train(tmp_path / "gpu", *sizes, "trainer.accelerator=cuda", *overrides.split())
     assert_close(column(rows, "train/loss"), column(train(tmp_path / "cpu", *sizes), "train/loss"), 5e-3)
+
+
+@pytest.mark.gpu
+def test_steps_that_do_not_log_never_wait_for_the_gpu(tmp_path, monkeypatch):
+    def arm(self, *_):
+        torch.cuda.set_sync_debug_mode("error" if self.step in (2, 3) else "default")
+
+    monkeypatch.setattr(module.LanguageModel, "on_train_batch_end", arm)
+    sizes = ["model.hidden=64", "model.expert_width=32", "data.micro_batch=4", "trainer.max_steps=5"]
+    try:
+        rows = train(tmp_path, *sizes, "trainer.accelerator=cuda", "backend=triton", "trainer.log_every=5")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert column(rows, "step") == [5]

@@ -26,6 +26,8 @@ def test_without_credentials_it_logs_offline_and_a_resume_continues_the_run(tmp_
     assert first.id == second.id and first.config["backend"]["name"] == "grouped_mm"
     for logged, row in zip(first.history + second.history, rows, strict=True):
         assert {name: logged["_step" if name == "step" else name] for name in row} == row
+    (picture,) = tmp_path.glob(f"wandb/offline-*/files/{second.history[-1]['moe/expert_load.path']}")
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_server_that_does_not_answer_does_not_stop_the_run(tmp_path, monkeypatch, capsys):

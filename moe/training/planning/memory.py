@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moe.config.schema import Config
 from moe.model.decoder import Decoder
+from moe.model.loss import CHUNK_LOGITS
 from moe.training.optim import muon_parts
 from moe.training.planning.activations import Activations
 
@@ -55,6 +56,8 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
     earlier_gradients = weights * accumulates
     all_kept = saved.stream * len(blocks) if recompute else sum(kept)
     all_casts = 0 if recompute else cast * sum(sizes)
+    logits = saved.tokens * decoder.lm_head.out_features
+    chunk = min(logits, CHUNK_LOGITS) * (4 if saved.item == 4 else 8)  # its probabilities, and any fp32 copy
     block_work = in_flight + saved.expert_workspace()
     moments = [
         moment(
@@ -62,8 +65,8 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
             earlier_gradients,
             all_casts + (saved.item * head + gathered / 2 if layout.sharded else cast * head),
             all_kept + saved.normed(config.model.hidden),
-            3 * 4 * saved.tokens * decoder.lm_head.out_features,  # log-probabilities, their gradient and the logits'
-            0,
+            2 * saved.item * logits,  # and their gradient
+            chunk,
         ),
         moment(
             "the backward pass of the last block",

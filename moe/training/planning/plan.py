@@ -10,6 +10,7 @@ from moe.model.decoder import Decoder
 from moe.training.hardware import DTYPES, settle_device
 from moe.training.planning.devices import device_memory, host_memory, rank_memory
 from moe.training.planning.dispatch import micro_tokens, rows_per_peer
+from moe.training.planning.flops import flops_per_token
 from moe.training.planning.memory import Memory, peak_memory
 
 GIB = 2**30
@@ -43,13 +44,10 @@ def make_plan(config: Config, vocab_size: int) -> Plan:
     with torch.device("meta"):  # no backend runs, so none need be installed
         decoder = Decoder(replace(config, backend=replace(config.backend, name="reference")), vocab_size)
     total, active = decoder.parameter_counts()
-    per_key = model.heads * (model.head_size + (model.value_dim or model.head_size))
-    attention = model.layers * per_key * data.seq_len / 2  # a causal query sees half of the keys
-    flops = 6 * (active + decoder.lm_head.weight.numel() + attention)
     passes = data.global_batch // config.micro_batch * len(decoder.moe_layers())
     rows = passes * (config.layout.ep - 1) * rows_per_peer(config)
     traffic = rows * model.hidden * DTYPES[config.trainer.precision].itemsize
-    return Plan(config, total, active, peak_memory(config, decoder), flops, traffic)
+    return Plan(config, total, active, peak_memory(config, decoder), flops_per_token(config, decoder), traffic)
 
 
 def require_fits(config: Config, vocab_size: int) -> None:

@@ -1,0 +1,26 @@
+"""The arithmetic that a token needs, and that the devices can do."""
+
+import torch
+
+from moe.config.schema import Config
+from moe.model.decoder import Decoder
+
+# NVIDIA's figures for dense bf16 products. The first entry that a device's name contains counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def flops_per_token(config: Config, decoder: Decoder) -> float:
+    """Forward and backward, from the active parameters and the head, without recomputation."""
+    model = config.model
+    per_key = model.heads * (model.head_size + (model.value_dim or model.head_size))
+    attention = model.layers * per_key * config.data.seq_len / 2  # a causal query sees half of the keys
+    return 6 * (decoder.parameter_counts()[1] + decoder.lm_head.weight.numel() + attention)
+
+
+def peak_tokens_per_second(config: Config, decoder: Decoder, device: torch.device) -> float | None:
+    """Of all ranks, if they did nothing but that arithmetic at their peak rate. None where the rate is unknown."""
+    tflops = config.trainer.peak_tflops
+    if tflops is None and device.type == "cuda" and config.trainer.precision == "bf16":
+        name = torch.cuda.get_device_name(device)
+        tflops = next((rate for kind, rate in _PEAK_TFLOPS.items() if f" {kind}" in name), None)
+    return tflops and tflops * 1e12 * config.trainer.world_size / flops_per_token(config, decoder)
