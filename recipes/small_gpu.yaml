@@ -1,5 +1,5 @@
 # @package _global_
-# GLM-4.5's routing in a model of about 230M parameters, 20M of them active, for one GPU.
+# GLM-4.5's routing in a model of about 230M parameters, 21M of them active, for one GPU.
 defaults:
   - override /model: small
 

@@ -1,8 +1,11 @@
 import math
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from moe.commands.hydra_app import compose
+from moe.commands.main import main
 from moe.config.errors import UserError
 from moe.training.planning.plan import GIB, make_plan
 from tests.support import ROOT, assert_close, train
@@ -18,7 +21,8 @@ PARAMETERS = {
     "glm45_2b": 2_260_101_120,
     "olmoe_6l": 2_723_465_216,
 }
-FROM_SCRATCH = sorted({file.stem for file in (ROOT / "recipes").glob("*.yaml")} - {"continue_pretraining"})
+SWEEPS = {"sweep_aux_coeff": 12, "sweep_balance": 15, "sweep_groups": 9, "sweep_router": 9}
+FROM_SCRATCH = sorted({file.stem for file in (ROOT / "recipes").glob("*.yaml")} - {"continue_pretraining", *SWEEPS})
 SHRUNK = (
     "model.vocab_size=320 model.layers=2 model.dense_layers=1 model.dense_width=32 model.heads=2 model.kv_heads=null "
     "data.global_batch=2 data.micro_batch=1 trainer.max_steps=1 trainer.devices=1 trainer.num_nodes=1 parallel.ep=1 "
@@ -43,6 +47,21 @@ def test_has_the_released_size_and_fits_as_documented(recipe):
 def test_trains_when_shrunk(tmp_path, recipe):
     (row,) = train(tmp_path, f"recipe={recipe}", *SHRUNK.split())
     assert_close(row["train/loss"], math.log(320), 0.02)
+
+
+@pytest.mark.parametrize("recipe", SWEEPS)
+def test_a_sweep_has_three_seeds_of_settings_that_differ(tmp_path, monkeypatch, recipe):
+    configs = []
+    monkeypatch.setattr("moe.training.launch.launch", lambda work, config, isolate: configs.append(config))
+    main(["train", f"recipe={recipe}", f"hydra.sweep.dir={tmp_path}"])
+    settings = Counter(repr(replace(config, seed=0)) for config in configs)
+    assert len(set(map(repr, configs))) == SWEEPS[recipe] and set(settings.values()) == {3}
+
+
+def test_shakespeare_keeps_to_the_budget_of_nanogpts_cpu_recipe():
+    config = compose(["recipe=shakespeare"])
+    assert make_plan(config, 256).params_active <= 800_000 and config.data.max_val_tokens is None
+    assert config.trainer.max_steps * config.data.global_batch * config.data.seq_len <= 1_536_000
 
 
 def test_continued_training_asks_for_its_checkpoint():
