@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,26 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """`encode` of each text as `dtype`, on all cores."""
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """`encode`, with the begin-of-text token that a pretrained model's tokenizer may add."""
+        return self.encode(text)
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """Bytes that are not UTF-8 become U+FFFD."""
+
+    def decode_stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that `tokens` add to `prompt`, in pieces as they come."""
+        # Decoded with all that precedes it, since a token's text can depend on that: a leading space, say.
+        ids, done = list(prompt), len(self.decode(prompt))
+        for token in tokens:
+            ids.append(token)
+            # A character whose last bytes are still to come looks invalid, and is held back.
+            if piece := self.decode(ids).rstrip("\ufffd")[done:]:
+                done += len(piece)
+                yield piece
+        yield self.decode(ids)[done:]
 
     @abstractmethod
     def _files(self, pretrained: bool = False) -> dict[str, Any]:
@@ -72,6 +92,9 @@ class ByteTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
+    def decode(self, ids: Sequence[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
     def _files(self, pretrained: bool = False) -> dict[str, Any]:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -92,6 +115,7 @@ class LibraryTokenizer(Tokenizer):
         inner.no_truncation()
         inner.no_padding()
         self._post_processor = json.loads(inner.to_str())["post_processor"] if inner.post_processor else None
+        self._processor = inner.post_processor
         inner.post_processor = None
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
@@ -109,6 +133,14 @@ class LibraryTokenizer(Tokenizer):
         with _explained():
             encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, self.dtype) for encoding in encodings]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        with _explained():
+            encoding = self._inner.encode(text, add_special_tokens=False)
+        return (self._processor.process(encoding) if self._processor else encoding).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode(ids, skip_special_tokens=False)
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -35,6 +35,7 @@ class TrainedModel:
             topk=TopKConfig(**config["topk"]),
             backend=BackendConfig(name="auto"),
         )
+        self.seq_len: int = config["data"]["seq_len"]
         self.tokenizer = str(point.path) if (point.path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
 
     def check(self) -> None:
@@ -60,7 +61,10 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
 
     `path` is a run's folder (its newest whole checkpoint), a checkpoint, a Hugging Face folder or a Hub id.
     """
-    stored = open_model(os.fspath(path))
+    return build_model(open_model(os.fspath(path)))
+
+
+def build_model(stored: TrainedModel | HubModel) -> torch.nn.Module:
     stored.check()
     architecture = stored.architecture.for_inference()
     with torch.device("meta"):
