@@ -7,6 +7,7 @@ from tests.support import ROOT
 
 LEVELS = [
     ["commands"],
+    ["report"],
     ["interop", "training"],
     ["model", "data"],
     ["parallel", "routing", "experts"],

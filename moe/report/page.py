@@ -1,0 +1,120 @@
+"""The report as one HTML file, which has no scripts and fetches nothing."""
+
+import base64
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from importlib.resources import files
+
+from matplotlib.figure import Figure
+
+from moe.report.figures import CURVES, colour, curve_figure, trade_off_figure
+from moe.report.runs import Run, printable
+from moe.report.settings import Setting
+from moe.report.table import Table, configs_table, left_out_table, notes, runs_table, settings_table
+from moe.training.heat_map import load_figure
+
+
+def render_page(title: str, runs: Sequence[Run], settings: Sequence[Setting]) -> str:
+    title = escape(printable(title))
+    parts = [
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{title}</title>",
+        f"<style>\n{files('moe.report').joinpath('page.css').read_text(encoding='utf-8')}</style>\n</head>\n<body>",
+        f"<h1>{title}</h1>",
+        f"<p>Settings: {len(settings)}. Finished runs: {sum(run.finished for run in runs)} of {len(runs)}.</p>",
+    ]
+    if settings:
+        parts += [_table(settings_table(settings, intervals=True)), f"<p>{escape(' '.join(notes(settings)))}</p>"]
+    parts += _left_out(runs, settings)
+    if settings:
+        parts += [*_plots(settings), *_heat_maps(settings), *_details(settings)]
+    return "\n".join([*parts, "</body>\n</html>\n"])
+
+
+def _left_out(runs: Sequence[Run], settings: Sequence[Setting]) -> Iterator[str]:
+    if (table := left_out_table(runs, settings)).rows:
+        yield "<h2>Left out of the means</h2>" + _table(table)
+    for run in runs:
+        if run.state == "failed":
+            yield _folded(f"The error of {run.name}", f"<pre>{escape(run.reason)}</pre>")
+
+
+def _plots(settings: Sequence[Setting]) -> Iterator[str]:
+    entries = "".join(f"<li>{_chip(each.number)}{escape(each.label)}</li>" for each in settings)
+    legend = f'<ul class="legend">{entries}</ul>'
+    yield "<h2>What balance costs</h2>"
+    yield _grid(
+        [
+            _image(trade_off_figure(settings), "Validation loss against maximum violation"),
+            '<div class="beside"><p>Lower left is better. A number marks a mean, its bars reach one standard '
+            f"deviation to either side, and the dots are the seeds.</p>{legend}</div>",
+        ]
+    )
+    yield "<h2>Curves</h2>"
+    repeats = " Colours repeat after ten settings, with another dash for each ten." if len(settings) > 10 else ""
+    yield (
+        "<p>A line is the mean over a setting's seeds, and a band spans them. Dotted lines are runs that are left out "
+        f"of the means. They, and the first tenth of any run, may lie above a loss plot.{repeats}</p>"
+    )
+    yield legend + _grid(_image(curve_figure(settings, metric), name) for metric, name in CURVES.items())
+
+
+def _heat_maps(settings: Sequence[Setting]) -> Iterator[str]:
+    pictures = []
+    for setting in settings:
+        # One run a setting: expert 3 of one seed has nothing to do with expert 3 of another, so there is no mean.
+        loads = ((run, run.load) for run in sorted(setting.runs, key=lambda run: not run.finished) if run.load)
+        if first := next(loads, None):
+            run, load = first
+            which = printable(f"seed {run.config.get('seed')}, step {load.step}, {run.state}")
+            caption = f"{_chip(setting.number)}<span>{escape(setting.label)} <small>{escape(which)}</small></span>"
+            image = _image(load_figure(load.layers, load.counts), f"Load by layer and expert of {setting.label}")
+            pictures.append(f"<figure><figcaption>{caption}</figcaption>{image}</figure>")
+    yield "<h2>Expert load</h2>"
+    if pictures:
+        yield "<p>On the validation text, for one run of each setting. Every map has the same scale.</p>"
+        yield _grid(pictures)
+    else:
+        yield "<p>No run has an expert_load.json. A run writes one when it validates.</p>"
+
+
+def _details(settings: Sequence[Setting]) -> Iterator[str]:
+    yield "<h2>Details</h2>"
+    yield _folded("Each finished run", _table(runs_table(settings)))
+    if len(settings) > 1:
+        yield _folded("Every key that differs, as resolved", _table(configs_table(settings)))
+
+
+def _table(table: Table) -> str:
+    first_number = len(table.header) - table.numeric
+
+    def line(tag: str, cells: Sequence[str]) -> str:
+        texts = [f"<span>{escape(cell)}</span>" for cell in cells[:first_number]]
+        if tag == "td" and table.header[0] == "#":
+            texts[0] = _chip(int(cells[0]))
+        numbers = (f'<{tag} class="number">{escape(cell)}</{tag}>' for cell in cells[first_number:])
+        return "".join(["<tr>", *(f"<{tag}>{text}</{tag}>" for text in texts), *numbers, "</tr>\n"])
+
+    head, body = line("th", table.header), "".join(line("td", row) for row in table.rows)
+    return f'<div class="scroll"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+
+
+def _chip(number: int) -> str:
+    return f'<span class="chip" style="background: {colour(number)}">{number}</span>'
+
+
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{escape(summary)}</summary>{content}</details>"
+
+
+def _grid(items: Iterable[str]) -> str:
+    return f'<div class="grid">{"".join(items)}</div>'
+
+
+def _image(figure: Figure, description: str) -> str:
+    """As an image and not inline, where the ids of several SVGs would collide."""
+    figure.savefig(svg := io.BytesIO(), format="svg")
+    data = base64.b64encode(svg.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'

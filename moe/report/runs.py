@@ -1,0 +1,179 @@
+"""Reading the runs under a folder, in whatever state they are. docs/checkpoints.md describes the files."""
+
+import json
+import logging
+import math
+import os
+import re
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from moe.config.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+_NEWEST_FORMAT = 1
+
+
+class StoredLoad(NamedTuple):
+    step: int
+    layers: list[int]
+    counts: list[list[int]]  # [L, E]
+
+
+@dataclass
+class Run:
+    name: str  # its folder, within the sweep's
+    state: str = "finished"  # or failed, diverged, unfinished or unreadable
+    reason: str = ""  # why it is not finished
+    config: dict[str, Any] = field(default_factory=dict)  # by dotted key; empty if the run died before it wrote one
+    typed: dict[str, str] = field(default_factory=dict)  # the overrides
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    load: StoredLoad | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "finished"
+
+    def curve(self, metric: str) -> dict[int, float]:
+        """The finite values by step."""
+        return {row["step"]: row[metric] for row in self.rows if _is_finite(row.get(metric))}
+
+    def result(self, metric: str) -> float | None:
+        """The last step's value. A speed is the median instead, which a slow start or a busy moment does not move."""
+        curve = self.curve(metric)
+        if not curve:
+            return None
+        return statistics.median(curve.values()) if metric.startswith("perf/") else curve.get(self.rows[-1]["step"])
+
+
+def read_runs(folder: Path) -> list[Run]:
+    """In the order of their folders' names, which for numbered jobs is the sweep's."""
+    remedy = "Name a sweep's folder, such as multirun/DATE/TIME, or a run's."
+    require(folder.is_dir(), f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}. {remedy}")
+    names = {path: str(path.relative_to(folder)) for path in _run_folders(folder)}
+    require(names, f"{folder} holds no runs: there is no run.json or error.txt under it. {remedy}")
+    names = {path: folder.resolve().name if name == "." else name for path, name in names.items()}
+    return [_read_run(path, printable(name)) for path, name in names.items()]
+
+
+def printable(text: str) -> str:
+    """Control characters would steer a terminal, and a file name's stray bytes cannot be encoded."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _run_folders(folder: Path) -> Iterator[Path]:
+    def warn(error: OSError) -> None:
+        log.warning(f"Cannot look for runs in {error.filename}: {error.strerror}.")
+
+    def by_number(name: str) -> list[Any]:
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+    seen = set()  # links let a user gather runs from several sweeps, and may lead to one folder twice
+    for parent, children, files in os.walk(folder, onerror=warn, followlinks=True):
+        path = Path(parent)
+        if path.resolve() in seen:
+            children.clear()
+            continue
+        seen.add(path.resolve())
+        children.sort(key=by_number)
+        if "run.json" in files or "error.txt" in files:
+            children[:] = [child for child in children if child not in ("checkpoints", "wandb")]
+            yield path
+
+
+def _read_run(path: Path, name: str) -> Run:
+    run = Run(name)
+    try:
+        if (description := _read_json(path / "run.json")) is not None:
+            config, overrides = description.get("config"), description.get("overrides")
+            if not (isinstance(config, dict) and isinstance(overrides, list)):
+                raise ValueError("run.json lacks the config or the overrides")
+            run.config = dict(_flatten(config))
+            run.typed = {key.lstrip("+~"): value for key, _, value in (str(each).partition("=") for each in overrides)}
+        # Before the rows: a run may finish while it is being read, and its summary promises the last row.
+        finished = (_read_json(path / "summary.json") or {}).get("finished")
+        run.rows = _read_rows(path / "metrics.jsonl")
+        run.state, run.reason = _judge(run, path / "error.txt", bool(finished))
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        run.state, run.reason = "unreadable", str(error)
+    run.load = _read_load(path / "expert_load.json")
+    return run
+
+
+def _judge(run: Run, error: Path, finished: bool) -> tuple[str, str]:
+    if error.exists():
+        return "failed", error.read_text(encoding="utf-8", errors="replace").strip()
+    last, steps = run.rows[-1] if run.rows else {"step": 0}, run.config.get("trainer.max_steps")
+    if not finished:
+        return "unfinished", f"still running or stopped; logged step {last['step']} of {steps}"
+    if "val/loss" not in last or last["step"] != steps:
+        return "unreadable", "metrics.jsonl lacks the last step's validation"
+    if not _is_finite(last["val/loss"]):
+        return "diverged", f"the validation loss is {last['val/loss']}"
+    return "finished", ""
+
+
+def _read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise ValueError(f"{path.name} is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path.name} holds no JSON object")
+    version = content.get("format_version", _NEWEST_FORMAT)
+    require(
+        version in range(1, _NEWEST_FORMAT + 1),
+        f"{path} has format_version {version!r}, and this release reads up to {_NEWEST_FORMAT}. Upgrade moe-recipes.",
+    )
+    return content
+
+
+def _read_rows(path: Path) -> list[dict[str, Any]]:
+    rows = {}
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            row = json.loads(line)
+        except ValueError:  # being written, or cut short by a crash
+            continue
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            # A deep model logs hundreds of per-layer keys a row, which the report does not show.
+            rows[row["step"]] = {key: value for key, value in row.items() if not key.startswith("layer_")}
+    return [rows[step] for step in sorted(rows)]
+
+
+def _read_load(path: Path) -> StoredLoad | None:
+    """A damaged file costs its picture, and not the run's numbers."""
+    try:
+        if (content := _read_json(path)) is None:
+            return None
+        layers, counts = [int(layer) for layer in content["layers"]], np.array(content["counts"], dtype=np.int64)
+        if counts.ndim != 2 or len(counts) != len(layers) or counts.min() < 0:
+            raise ValueError("it does not hold one row of counts a layer")
+        return StoredLoad(int(content["step"]), layers, counts.tolist())
+    except UserError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError, OverflowError) as error:
+        log.warning(f"{path} is damaged, and gets no heat map: {error}.")
+        return None
+
+
+def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

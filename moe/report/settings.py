@@ -1,0 +1,90 @@
+"""Pooling the runs that differ only by their seed, and naming each pool by what tells it from the others."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from moe.report.runs import Run, printable
+
+# Besides the seed, what changes how a run is recorded and not what it computes. A group stands for all its keys.
+_BOOKKEEPING = (
+    "seed",
+    "resume",
+    "logger",
+    "hydra",
+    "trainer.log_every",
+    "trainer.val_every",
+    "trainer.checkpoint_every",
+    "trainer.keep_checkpoints",
+    "trainer.peak_tflops",
+)
+
+
+@dataclass
+class Setting:
+    number: int  # from 1, in the sweep's order
+    runs: list[Run]
+    config: dict[str, str]  # resolved, without the bookkeeping
+    keys: dict[str, str]  # what tells it apart; every setting has the same keys
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.keys.items()) or "all runs"
+
+    def by_seed(self, metric: str) -> dict[Any, float]:
+        """The finished runs' results. A seed that ran twice counts once, as a repeat says nothing of the noise."""
+        results = defaultdict(list)
+        for run in self.runs:
+            if run.finished and (value := run.result(metric)) is not None:
+                results[run.config.get("seed")].append(value)
+        return {seed: statistics.mean(values) for seed, values in results.items()}
+
+
+def pool(runs: Iterable[Run]) -> list[Setting]:
+    """A run that died before it wrote its config belongs to no setting."""
+    pools: dict[frozenset[tuple[str, str]], Setting] = {}
+    for run in runs:
+        if run.config:
+            config = {printable(key): _show(value) for key, value in run.config.items() if not _is_bookkeeping(key)}
+            pools.setdefault(frozenset(config.items()), Setting(len(pools) + 1, [], config, {})).runs.append(run)
+    settings = list(pools.values())
+
+    resolved = differing_keys(settings)
+    for key in dict.fromkeys(key for each in settings for run in each.runs for key in run.typed):
+        values = [_as_typed(each, key) for each in settings]
+        # 0.01 and 1e-2 are typed differently and mean the same.
+        only_spelling = key not in resolved and key in settings[0].config
+        if len(set(values)) > 1 and not only_spelling and not _is_bookkeeping(key):
+            for each, value in zip(settings, values, strict=True):
+                each.keys[printable(key)] = value
+
+    # The same words can mean different configs, as when a recipe was edited between two sweeps.
+    namesakes = defaultdict(list)
+    for each in settings:
+        namesakes[each.label].append(each)
+    for key in [key for group in namesakes.values() for key in differing_keys(group)]:
+        for each in settings:
+            each.keys[key] = each.config.get(key, "(absent)")
+    return settings
+
+
+def differing_keys(settings: Sequence[Setting]) -> list[str]:
+    """Of the resolved configs."""
+    keys = dict.fromkeys(key for each in settings for key in each.config)
+    return [key for key in keys if len({each.config.get(key) for each in settings}) > 1]
+
+
+def _as_typed(setting: Setting, key: str) -> str:
+    spellings = dict.fromkeys(printable(run.typed[key]) for run in setting.runs if key in run.typed)
+    return " / ".join(spellings) or setting.config.get(key, "(default)")
+
+
+def _is_bookkeeping(key: str) -> bool:
+    return key in _BOOKKEEPING or key.replace("/", ".").partition(".")[0] in _BOOKKEEPING
+
+
+def _show(value: Any) -> str:
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

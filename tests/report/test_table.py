@@ -1,0 +1,120 @@
+"""Reading, pooling and the numbers, on folders written by hand."""
+
+import math
+
+import pytest
+
+from moe.config.errors import UserError
+from moe.report.noise import paired_difference
+from moe.report.runs import read_runs
+from moe.report.settings import pool
+from moe.report.table import left_out_table, notes, settings_table
+from tests.report.sweeps import write_failure, write_run
+
+
+def rows_of(folder):
+    table = settings_table(pool(read_runs(folder)), intervals=True)
+    return [dict(zip(table.header, row, strict=True)) for row in table.rows]
+
+
+def labels_of(folder):
+    return [each.label for each in pool(read_runs(folder))]
+
+
+def test_means_spreads_and_verdicts(tmp_path):
+    losses = {"none": [2.2, 2.3, 2.4], "aux": [2.0, 2.1, 2.2], "bias": [2.1, 2.0, 2.5]}
+    for name, values in losses.items():
+        for seed, loss in enumerate(values):
+            config = {"balance.aux_coeff": name, "balance.scope": name}
+            write_run(tmp_path / name / str(seed), f"balance={name}", f"seed={seed}", loss=loss, config=config)
+    aux, bias, none = rows_of(tmp_path)
+    assert aux == {
+        "#": "1",
+        "balance": "aux",
+        "seeds": "3",
+        "val loss": "2.1000 ± 0.1000",
+        "above the lowest": "lowest",
+        "95% interval": "-",
+        "val violation": "0.50 ± 0.00",
+        "step violation": "3.00 ± 0.00",
+        "tokens/s": "1,000 ± 0",
+    }
+    # The gaps are 0.1, -0.1 and 0.3, so the interval is 0.1 ± 4.303 * 0.2 / sqrt(3).
+    assert (bias["above the lowest"], bias["95% interval"]) == ("+0.1000 within noise", "-0.3969 to +0.5969")
+    assert none["above the lowest"] == "+0.2000 beyond noise"
+
+
+@pytest.mark.parametrize(("seeds", "t"), [(2, 12.706), (4, 3.182), (6, 2.571), (10, 2.262), (30, 2.045)])
+def test_the_interval_follows_the_published_t_table(seeds, t):
+    gap = paired_difference({seed: (-1.0) ** seed for seed in range(seeds)}, dict.fromkeys(range(seeds), 0.0))
+    assert gap.margin * math.sqrt(seeds - 1) == pytest.approx(t, abs=0.005)
+
+
+def test_a_repeated_seed_says_nothing_of_the_noise(tmp_path):
+    write_run(tmp_path / "0", "topk.k=1", "logger.name=csv")
+    write_run(tmp_path / "1", "topk.k=1", "logger.name=none", "resume=x", "trainer.log_every=2")
+    write_run(tmp_path / "2", "topk.k=2", loss=2.5)
+    first, second = rows_of(tmp_path)
+    assert (first["seeds"], first["val loss"], second["above the lowest"]) == ("1", "2.0000", "+0.5000 noise unknown")
+    assert labels_of(tmp_path) == ["topk.k=1", "topk.k=2"]
+
+
+def test_equal_words_for_different_configs_are_not_pooled(tmp_path):
+    write_run(tmp_path / "2", "recipe=mine", config={"optim.lr": 0.1})
+    write_run(tmp_path / "10", "recipe=mine", config={"optim.lr": 0.2})
+    assert labels_of(tmp_path) == ["optim.lr=0.1", "optim.lr=0.2"]
+
+
+def test_spelling_and_untyped_defaults(tmp_path):
+    write_run(tmp_path / "0", "optim.lr=1e-2", config={"optim.lr": 0.01, "topk.k": 2})
+    write_run(tmp_path / "1", "optim.lr=0.01", "topk.k=4", config={"optim.lr": 0.01})
+    assert labels_of(tmp_path) == ["topk.k=2", "topk.k=4"]
+
+
+def test_only_finished_runs_enter_a_mean(tmp_path):
+    write_run(tmp_path / "0", "seed=0")
+    write_failure(write_run(tmp_path / "1", "seed=1", loss=9), "Traceback (most recent call last):\n  x\nKeyError: 1")
+    write_run(tmp_path / "2", "seed=2", loss=math.nan)
+    with (write_run(tmp_path / "3", "seed=3", loss=9, logged=2) / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "train/lo')
+    (write_run(tmp_path / "4", "seed=4", loss=9) / "summary.json").write_text('{"finished": false}')
+    write_failure(tmp_path / "5", "topk.k=99 is too many.\nLower it.")
+    (write_run(tmp_path / "6", "seed=6") / "run.json").write_text("[]")
+    (row,) = rows_of(tmp_path)
+    assert (row["seeds"], row["val loss"]) == ("1 (1 failed, 1 diverged, 2 unfinished)", "2.0000")
+    runs = read_runs(tmp_path)
+    assert [[row[0], *row[3:]] for row in left_out_table(runs, pool(runs)).rows] == [
+        ["1", "failed", "KeyError: 1"],
+        ["2", "diverged", "the validation loss is nan"],
+        ["3", "unfinished", "still running or stopped; logged step 2 of 4"],
+        ["4", "unfinished", "still running or stopped; logged step 4 of 4"],
+        ["5", "failed", "topk.k=99 is too many."],
+        ["6", "unreadable", "run.json holds no JSON object"],
+    ]
+
+
+def test_a_mean_over_fewer_seeds_says_so(tmp_path):
+    write_run(tmp_path / "0", "seed=0")
+    write_run(tmp_path / "1", "seed=1", violation=math.inf)
+    assert rows_of(tmp_path)[0]["val violation"] == "0.50 (of 1)"
+
+
+def test_losses_on_different_text_get_a_warning(tmp_path):
+    write_run(tmp_path / "0", "data.tokenizer=bytes")
+    write_run(tmp_path / "1", "data.tokenizer=gpt2")
+    assert "differ in data.tokenizer" in notes(pool(read_runs(tmp_path)))[-1]
+
+
+def test_a_linked_run_is_read_once(tmp_path):
+    run, sweep = write_run(tmp_path / "run"), tmp_path / "sweep"
+    sweep.mkdir()
+    for name, target in {"a": run, "b": run, "loop": sweep}.items():
+        (sweep / name).symlink_to(target)
+    assert [each.name for each in read_runs(sweep)] == ["a"]
+
+
+@pytest.mark.parametrize("name", ["run.json", "summary.json", "expert_load.json"])
+def test_a_newer_format_is_refused(tmp_path, name):
+    (write_run(tmp_path / "0") / name).write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match=f"{name} has format_version 2.*Upgrade"):
+        read_runs(tmp_path)
