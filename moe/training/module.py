@@ -127,6 +127,8 @@ class LanguageModel(LightningModule):
             metrics["moe/dropped_share"] = (totals.dropped / totals.counts.sum()).item()
         if config.layout.ep > 1:
             metrics["perf/dispatch_bytes"] = totals.bytes_sent.item()
+        if self.device.type == "cuda":
+            metrics["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.device)
         biases = torch.stack([layer.router.selection_bias for layer in self.decoder.moe_layers()]).cpu()
         return metrics | routing_metrics(totals, biases, config.model.moe_layers)
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe.commands.hydra_app import compose
+from moe.config.errors import UserError
 from moe.experts.weights import to_local
 from moe.model.initialization import initialize
 from moe.training import module
@@ -129,6 +130,24 @@ def test_mixed_precision(on_ranks, layout):
     trace = on_ranks(4, traced, config)[0]
     findings = judge(config, trace)
     assert [finding for finding in findings if not finding.passed] == []
+
+
+def test_a_step_that_diverges_on_one_rank_changes_no_shard(on_ranks):
+    assert on_ranks(2, unchanged_by_divergence, configure(LAYOUTS["ep2"])) == [True, True]
+
+
+def unchanged_by_divergence(config):
+    seen, real = [], module.LanguageModel.forward
+
+    def poisoned(self, batch):
+        seen.append((self, [to_local(tensor).clone() for tensor in self.state_dict().values()]))
+        loss, stats = real(self, batch)
+        return loss * (torch.nan if dist.get_rank() else 1), stats
+
+    with mock.patch.object(module.LanguageModel, "forward", poisoned), pytest.raises(UserError, match="at step 1"):
+        trace_step(config)
+    ((model, before),) = seen
+    return all(map(torch.equal, map(to_local, model.state_dict().values()), before))
 
 
 def held_bytes(config):

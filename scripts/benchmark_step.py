@@ -1,0 +1,140 @@
+"""Times whole optimizer steps of `train.py`, and of the same model in transformers, on one device.
+
+python scripts/benchmark_step.py recipe=glm45_2b model.compile=true
+python scripts/benchmark_step.py recipe=olmoe_6l --peers stock
+
+Each starts from random weights on the same batches, so the losses should be alike. The peers keep bf16 weights and
+gradients beside fp32 master weights, and leave out the balancing.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from moe.commands.hydra_app import ROOT, compose
+from moe.config.schema import Config
+from moe.data.corpus import load_corpus
+from moe.data.stream import TokenStream
+from moe.interop.hub.families import write_config
+from moe.model.loss import cross_entropy_sum
+from moe.training.hardware import DTYPES, own_device, settle_device
+from moe.training.optim import learning_rate
+from moe.training.planning.plan import GIB, make_plan
+
+PEERS = {"stock": "transformers, grouped_mm", "sonicmoe": "transformers, SonicMoE, compiled"}
+WARM_UP = 2  # steps: the first compiles, and the second is the first with the optimizer's state
+
+Row = dict[str, float]  # named as in metrics.jsonl
+
+
+def our_rows(overrides: list[str], steps: int) -> list[Row]:
+    """Ends the run before its last step, which would validate and save."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = ["logger=none", "trainer.log_every=1", "trainer.val_every=null", "trainer.checkpoint_every=null"]
+        command = [sys.executable, str(ROOT / "train.py"), *overrides, *settings, f"hydra.run.dir={folder}"]
+        metrics = Path(folder, "metrics.jsonl")
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
+            try:
+                while not metrics.exists() or metrics.read_text().count("\n") < steps:
+                    if run.poll() is not None:
+                        raise SystemExit(f"train.py ended before step {steps}.")
+                    time.sleep(0.1)
+            finally:
+                run.kill()
+        return [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]
+
+
+def build_peer(peer: str, config: Config) -> Any:
+    import transformers
+
+    from moe.interop.transformers import register
+
+    register()
+    settings = write_config(config) | {"max_position_embeddings": config.data.seq_len}
+    with own_device(config):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**settings),
+            dtype=DTYPES[config.trainer.precision],
+            experts_implementation="grouped_mm" if peer == "stock" else "moe_sonicmoe",
+        )
+    if peer == "sonicmoe":
+        for layer in model.model.layers:
+            if experts := getattr(layer.mlp, "experts", None):  # compiled, our adapter would compute its forward twice
+                experts.forward = torch.compiler.disable(experts.forward)
+            layer.compile()
+    return model.train()
+
+
+def peer_rows(peer: str, config: Config) -> Iterator[Row]:
+    device, model = own_device(config), build_peer(peer, config)
+    compiled_loss = torch.compile(cross_entropy_sum)
+    weights = list(model.parameters())
+    masters = [weight.detach().to(torch.float32, copy=True) for weight in weights]
+    optimizer = torch.optim.AdamW(masters, betas=tuple(config.optim.betas), fused=True)
+    tokens = config.data.global_batch * config.data.seq_len
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+
+    for step, batch in enumerate(TokenStream(load_corpus(config.data), config), 1):
+        started, total = time.perf_counter(), torch.zeros((), device=device)
+        for inputs, targets, mask in batch.to(device).split(config.micro_batch):
+            if peer == "stock":
+                labels = {"labels": targets, "shift_labels": targets, "num_items_in_batch": tokens}
+                loss = model(inputs, use_cache=False, **labels).loss
+            else:
+                loss = compiled_loss(model(inputs, use_cache=False).logits, targets, mask) / tokens
+            loss.backward()
+            total += loss.detach()
+        with torch.no_grad():
+            for master, weight in zip(masters, weights, strict=True):
+                master.grad, weight.grad = weight.grad.float(), None
+            torch.nn.utils.clip_grad_norm_(masters, config.optim.clip_norm or torch.inf)
+            optimizer.param_groups[0]["lr"] = learning_rate(step, config)
+            optimizer.step()
+            optimizer.zero_grad()
+            torch._foreach_copy_(weights, masters)
+        row = {"train/loss": total.item(), "perf/tokens_per_s": tokens / (time.perf_counter() - started)}
+        yield row | ({"perf/peak_memory_bytes": torch.cuda.max_memory_allocated()} if device.type == "cuda" else {})
+
+
+def show(name: str, rows: list[Row]) -> float:
+    """Prints a line, and returns the median speed."""
+    speeds, last = [row["perf/tokens_per_s"] for row in rows[WARM_UP:]], rows[-1]
+    speed = statistics.median(speeds)
+    figures = [f"{speed:,.0f} tokens/s ({min(speeds):,.0f}-{max(speeds):,.0f})"]
+    figures += [f"peak {last[key] / GIB:.1f} GiB" for key in ["perf/peak_memory_bytes"] if key in last]
+    figures += [f"MFU {last[key]:.1%}" for key in ["perf/mfu"] if key in last]
+    print(f"{name:34}{', '.join(figures)}, loss {rows[0]['train/loss']:.3f} to {last['train/loss']:.3f}", flush=True)
+    return speed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--steps", type=int, default=8, help=f"timed, after {WARM_UP} that are not")
+    options, overrides = parser.parse_known_args()
+    config, steps = settle_device(compose(overrides)), WARM_UP + options.steps
+    if config.model.vocab_size is None or config.layout.sharded:
+        parser.error("choose a recipe for one device that sets model.vocab_size, such as recipe=glm45_2b.")
+
+    device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
+    estimate = make_plan(config, config.model.vocab_size).memory.total
+    print(f"{device}, torch {torch.__version__}, {' '.join(overrides)}; `moe plan` estimates {estimate / GIB:.1f} GiB")
+    ours = show("train.py", our_rows(overrides, steps))
+    for peer in options.peers:
+        theirs = show(PEERS[peer], list(islice(peer_rows(peer, config), steps)))
+        print(f"  train.py is {ours / theirs:.2f}x as fast")
+
+
+if __name__ == "__main__":
+    main()
