@@ -1,5 +1,4 @@
 import ast
-import re
 
 import pytest
 
@@ -31,9 +30,3 @@ def test_imports_run_one_way(package):
     assert all(DEPTH[name[1]] >= DEPTH[package] for name in imported if name[0] == "moe")
     if package not in ("commands", "training"):
         assert not {"hydra", "omegaconf", "lightning", "wandb"} & {name[0] for name in imported}
-
-
-def test_the_layer_example_in_the_docs_trains():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "routing.md").read_text(), re.DOTALL)
-    exec(code, scope := {})
-    assert scope["layer"].router.gate.weight.grad.any() and scope["layer"].router.selection_bias.any()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 def main(arguments: Sequence[str]) -> None:
     failed: list[str] = []
+    sweeps: list[str] = []
 
     def job(composed: DictConfig) -> float | None:
         hydra = HydraConfig.get()
@@ -31,6 +33,7 @@ def main(arguments: Sequence[str]) -> None:
             finally:
                 with contextlib.suppress(OSError):  # Hydra made it, and it is removed only if nothing was written
                     folder.rmdir()
+        sweeps.append(hydra.sweep.dir)
         title = f"Job {hydra.job.num} ({' '.join(overrides)})"
         log.info(f"\n{title}")
         holds_another_run = bool(checkpoints_in(folder))
@@ -50,6 +53,8 @@ def main(arguments: Sequence[str]) -> None:
     except Exception:
         if not failed:
             raise
+    if sweeps:
+        log.info(f"\nTo compare the runs: moe report {shlex.quote(sweeps[0])}")
     if failed:
         raise UserError("\n  ".join([f"{len(failed)} job(s) failed, as told above:", *failed]))
 

@@ -75,8 +75,9 @@ def test_a_recipe_of_ones_own(tmp_path):
 
 def test_a_sweep_leaves_one_wandb_run_per_job(tmp_path):
     small = [override for override in SMALL if not override.startswith("logger")]
-    finish(start("-m", "balance.aux_coeff=0,0.01", "router=softmax,sigmoid", *small, cwd=tmp_path))
+    output = finish(start("-m", "balance.aux_coeff=0,0.01", "router=softmax,sigmoid", *small, cwd=tmp_path))
     folders = sorted(tmp_path.glob("multirun/*/*/*/"))
+    assert output.endswith(f"moe report {folders[0].parent.relative_to(tmp_path)}\n")
     runs = [run for folder in folders for run in read_runs(folder)]
 
     grid = [(coefficient, score) for coefficient in (0, 0.01) for score in ("softmax", "sigmoid")]

@@ -13,6 +13,7 @@ template: |
     moe train parallel=ep trainer.devices=4          expert parallelism on four ranks
     moe train resume=RUN                             continue a run, given the same overrides
     moe train -m balance.aux_coeff=0,0.01 router=softmax,sigmoid     a sweep of four runs
+    moe train recipe=sweep_balance                   a ready sweep; then `moe report FOLDER`
 
   Groups (GROUP=OPTION; moe= also picks the family's router, topk and balance, and what you type wins)
   $APP_CONFIG_GROUPS

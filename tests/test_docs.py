@@ -1,0 +1,97 @@
+"""The commands in the README and in docs/, in their order on the page, shrunk."""
+
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+
+from moe.commands.hydra_app import compose
+from moe.commands.main import main
+from moe.training import launch
+from tests.data.corpora import PROSE, train_tokenizer, write
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_AN_ACCELERATOR = {"backend=sonicmoe", "backend=triton", "backend=npu"}
+SHORT = (
+    "trainer.accelerator=cpu trainer.max_steps=1 data.seq_len=8 data.global_batch=4 data.micro_batch=1 "
+    "data.max_val_tokens=8 logger=none"
+)
+NARROW = "model.hidden=32 model.layers=2 model.expert_width=8 model.heads=2 model.dense_width=32 model.vocab_size=null"
+
+
+def commands(page):
+    blocks = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
+    lines = [
+        shlex.split(line.replace("python train.py", "moe train"), comments=True) for line in "".join(blocks).split("\n")
+    ]
+    return [words for words in lines if words]
+
+
+def shrunk(words):
+    keys = {word.partition("=")[0] for word in words}
+    words = [re.sub(r"^trainer.devices=8$", "trainer.devices=2", word) for word in words]
+    if words[0] != "train" or "--help" in words:
+        return words
+    more = [*SHORT.split(), "seed=0", *([] if "init_from" in keys else NARROW.split())]
+    return words + [each for each in more if each.partition("=")[0] not in keys]
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    """Whatever the pages name. Folders stand in for the Hub's repositories."""
+    folder = tmp_path_factory.mktemp("examples")
+    for name in ("book.txt", "tinyshakespeare.txt", "corpus/a.txt"):
+        write(folder / name, PROSE)
+    write(folder / "corpus.jsonl", json.dumps({"text": PROSE}))
+    shutil.copytree(ROOT / "docs", folder / "docs")
+    (folder / "openai-community/gpt2").mkdir(parents=True)
+    train_tokenizer(folder / "openai-community/gpt2")
+    main(shrunk(["train", "moe.num_experts=16", f"hydra.run.dir={folder}/RUN"]))
+    for name in ("FOLDER", "allenai/OLMoE-1B-7B-0125"):
+        main(["export", str(folder / "RUN"), str(folder / name)])
+    return folder
+
+
+def within(folder, work, config):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return work(config)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_the_commands_work(page, examples, monkeypatch, on_ranks):
+    def on_ready_ranks(work, config):  # tests/training/test_launch.py starts real ones, which takes far longer
+        devices = config.trainer.devices
+        return on_ranks(devices, within, examples, work, config)[0] if devices > 1 else work(config)
+
+    monkeypatch.setattr(launch, "_spawn", on_ready_ranks)
+    monkeypatch.chdir(examples)
+    for program, *words in commands(page):
+        if program != "moe":
+            assert all((ROOT / word).exists() for word in (program, *words) if word.startswith("scripts/"))
+        elif NEEDS_AN_ACCELERATOR & set(words):
+            compose(words[1:])
+        else:
+            try:
+                main(shrunk(words))
+            except SystemExit as exit:
+                assert not exit.code, words
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_layer_example_in_the_docs_trains():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "routing.md").read_text(), re.DOTALL)
+    exec(code, scope := {})
+    assert scope["layer"].router.gate.weight.grad.any() and scope["layer"].router.selection_bias.any()
