@@ -5,6 +5,8 @@ from torch import Tensor
 
 from moe.config.errors import require, require_choice
 from moe.config.layer import RouterConfig, TopKConfig
+from moe.kernels.router.dense_operators import fused_dense_routing
+from moe.routing.fusion import fuses, kernel_rule
 from moe.routing.router import choose, weigh
 
 __all__ = ["fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"]
@@ -37,8 +39,11 @@ def fused_topk_with_score_function(
             f"expert_bias has shape {tuple(expert_bias.shape)}, but the logits have {logits.shape[-1]} experts.",
         )
         expert_bias = expert_bias.detach().float()
-    fp32 = logits.float()
-    expert_ids = choose(fp32, expert_bias, router, _selection(logits, topk, num_groups, group_topk))
+    fp32, selection = logits.float(), _selection(logits, topk, num_groups, group_topk)
+    if fuses("router", fp32.device, fp32.dtype, router.score):
+        probs, _, routing_map = fused_dense_routing(fp32, expert_bias, kernel_rule(router, selection))
+        return probs.to(logits.dtype), routing_map
+    expert_ids = choose(fp32, expert_bias, router, selection)
     weights, _ = weigh(fp32, expert_ids, router)
     return torch.zeros_like(logits).scatter(-1, expert_ids, weights.to(logits.dtype)), _routing_map(logits, expert_ids)
 
@@ -46,8 +51,11 @@ def fused_topk_with_score_function(
 def fused_compute_score_for_moe_aux_loss(logits: Tensor, topk: int, score_function: str) -> tuple[Tensor, Tensor]:
     """The routing map [T, E] of plain top-k, without bias or groups, and fp32 scores [T, E] that sum to 1."""
     _check(logits, score_function)
-    router, fp32 = RouterConfig(score=score_function), logits.float()
-    expert_ids = choose(fp32, None, router, _selection(logits, topk, None, None))
+    router, fp32, selection = RouterConfig(score=score_function), logits.float(), _selection(logits, topk, None, None)
+    if fuses("router", fp32.device, fp32.dtype, router.score):
+        _, scores, routing_map = fused_dense_routing(fp32, None, kernel_rule(router, selection))
+        return routing_map, scores
+    expert_ids = choose(fp32, None, router, selection)
     return _routing_map(logits, expert_ids), weigh(fp32, expert_ids, router)[1]
 
 

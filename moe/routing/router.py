@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.layer import RouterConfig, TopKConfig, check_routing
+from moe.kernels.router.operators import fused_routing
 from moe.routing.balance import bias_direction
+from moe.routing.fusion import fuses, kernel_rule
 from moe.routing.gate import Gate
 from moe.routing.scores import SCORE_FUNCTIONS
 from moe.routing.stats import RoutingStats
@@ -38,19 +40,48 @@ class Router(nn.Module):
     selection_bias: Tensor  # [E] fp32
 
     def __init__(
-        self, hidden: int, num_experts: int, config: RouterConfig, topk: TopKConfig, gate: str = "matmul"
+        self,
+        hidden: int,
+        num_experts: int,
+        config: RouterConfig,
+        topk: TopKConfig,
+        gate: str = "matmul",
+        fuse: bool = True,
     ) -> None:
+        """Without `fuse`, the gate and the routing are plain PyTorch on every device."""
         super().__init__()
         check_routing(num_experts, config, topk)
-        self.num_experts, self.config, self.topk = num_experts, config, topk
-        self.gate = Gate(hidden, num_experts, config.logit_bias, gate)
+        self.num_experts, self.config, self.topk, self.fuse = num_experts, config, topk, fuse
+        self.gate = Gate(hidden, num_experts, config.logit_bias, gate, fuse)
         self.register_buffer("selection_bias", torch.zeros(num_experts, dtype=torch.float32))
 
     def forward(self, hidden: Tensor, mask: Tensor) -> Routing:
         """Routes `hidden` [B, S, H], whose real tokens are true in `mask` [B, S]."""
+        return self.route(self.gate(hidden.flatten(0, 1)), mask)
+
+    def route(self, logits: Tensor, mask: Tensor) -> Routing:
+        """All that follows the gate, from fp32 `logits` [B * S, E]."""
+        if self.fuse and fuses("router", logits.device, logits.dtype, self.config.score):
+            results = fused_routing(logits, self.selection_bias, mask, kernel_rule(self.config, self.topk))
+        else:
+            results = self._route_plainly(logits, mask)
+        weights, expert_ids, counts, score_sums, z_sums, top_score_sums, tokens = results
+        by_sequence = expert_ids.view(*mask.shape, self.topk.k)
+        stats = RoutingStats(
+            expert_ids=by_sequence,
+            dropped=torch.zeros_like(by_sequence, dtype=torch.bool),
+            counts=counts,
+            score_sums=score_sums,
+            z_sums=z_sums,
+            top_score_sums=top_score_sums,
+            tokens=tokens,
+            bytes_sent=torch.zeros((), dtype=torch.int64, device="cpu"),
+        )
+        return Routing(expert_ids, weights, stats)
+
+    def _route_plainly(self, logits: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
         batch, length = mask.shape
         padding = ~mask.reshape(-1, 1)
-        logits = self.gate(hidden.flatten(0, 1))
         expert_ids = self.select(logits)
         weights, scores = weigh(logits, expert_ids, self.config)
 
@@ -58,19 +89,13 @@ class Router(nn.Module):
         slots = expert_ids.view(batch, length * self.topk.k)
         counts = slots.new_zeros(batch, self.num_experts + 1).scatter_add(1, slots, torch.ones_like(slots))
         scores = scores.masked_fill(padding, 0).unflatten(0, mask.shape)
-        stats = RoutingStats(
-            expert_ids=expert_ids.unflatten(0, mask.shape),
-            dropped=torch.zeros_like(expert_ids, dtype=torch.bool).unflatten(0, mask.shape),
-            counts=counts[:, :-1],
-            score_sums=scores.sum(1),
-            z_sums=logits.logsumexp(-1).square().view_as(mask).masked_fill(~mask, 0).sum(1),
-            top_score_sums=scores.detach().amax(-1).sum(1),
-            tokens=mask.sum(1),
-            bytes_sent=torch.zeros((), dtype=torch.int64, device="cpu"),
-        )
-        return Routing(expert_ids, weights.masked_fill(padding, 0), stats)
+        z_sums = logits.logsumexp(-1).square().view_as(mask).masked_fill(~mask, 0).sum(1)
+        top_score_sums = scores.detach().amax(-1).sum(1)
+        weights = weights.masked_fill(padding, 0)
+        return weights, expert_ids, counts[:, :-1], scores.sum(1), z_sums, top_score_sums, mask.sum(1)
 
     def select(self, logits: Tensor) -> Tensor:
+        """The plain router's choice. The fused one never calls this, so whoever replaces it must turn `fuse` off."""
         return choose(logits, self.selection_bias, self.config, self.topk)
 
     @torch.no_grad()

@@ -23,6 +23,7 @@ def _log_sqrtsoftplus(logits: Tensor) -> Tensor:
     return 0.5 * torch.where(logits < _SOFTPLUS_IS_EXP, logits, log_softplus)
 
 
+# These four are also in moe/kernels/router/scores.py. One added only here runs as plain PyTorch on a GPU too.
 SCORE_FUNCTIONS = {
     "softmax": ScoreFunction(rank=lambda x: x.softmax(-1), log=lambda x: x.log_softmax(-1)),
     "topk_softmax": ScoreFunction(rank=lambda x: x, log=lambda x: x.log_softmax(-1)),

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 
 def start_interpreter():
@@ -21,3 +22,31 @@ def seeded(function, *arguments):
 
     torch.manual_seed(0)
     return function(*arguments)
+
+
+def fusing_on_cpu(function):
+    """Calls it with the router and the gate fused, and with the two bf16 operations that the gate needs mended."""
+    import numpy as np
+    import torch
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot, narrow = InterpreterBuilder.create_dot, InterpreterBuilder.create_fp_trunc
+
+    def widened(handle):  # the interpreter holds bf16 as uint16, and would multiply those integers
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def dot_in_fp32(builder, left, right, *others):
+        return dot(builder, widened(left), widened(right), *others)
+
+    def rounded(builder, source, target):  # the interpreter would truncate
+        if target.scalar != tl.bfloat16:
+            return narrow(builder, source, target)
+        return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+    with (
+        mock.patch("moe.routing.fusion._runs_triton", lambda device: True),
+        mock.patch.multiple(InterpreterBuilder, create_dot=dot_in_fp32, create_fp_trunc=rounded),
+        np.errstate(all="ignore"),  # infinities are part of the arithmetic
+    ):
+        return function()

@@ -1,0 +1,69 @@
+"""The fused gate as two `torch.library` operators. Triton is imported when one first runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("moe::fused_gate", mutates_args=())
+def fused_gate(hidden: Tensor, weight: Tensor) -> Tensor:
+    """bf16 `hidden` [T, H] and fp32 `weight` [E, H] -> fp32 logits [T, E]."""
+    logits = _empty_logits(hidden, weight)
+    if len(hidden):
+        from moe.kernels.gate.products import fill_logits, split_weight
+
+        with torch.cuda.device_of(hidden):
+            fill_logits(logits, hidden.contiguous(), split_weight(weight.contiguous()))
+    return logits
+
+
+@torch.library.custom_op("moe::fused_gate_backward", mutates_args=())
+def backward(grad: Tensor, hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
+    """The gradients of `hidden` and `weight`. One that is not asked for is empty."""
+    from moe.kernels.gate.products import fill_weight_gradient, split_grad, split_weight
+
+    grad_hidden, grad_weight = _empty_gradients(grad, hidden, weight, for_hidden, for_weight)
+    if not len(hidden):
+        return grad_hidden, grad_weight.zero_()
+    with torch.cuda.device_of(hidden):
+        grad_terms = split_grad(grad.contiguous())
+        if for_hidden:  # only 3E deep, and rounded to bf16 in the end, so truncation does not matter
+            torch.mm(grad_terms, split_weight(weight.contiguous()), out=grad_hidden)
+        if for_weight:
+            fill_weight_gradient(grad_weight, hidden.contiguous(), grad_terms)
+    return grad_hidden, grad_weight
+
+
+def _empty_logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    if (
+        (hidden.dtype, weight.dtype) != (torch.bfloat16, torch.float32)
+        or (hidden.ndim, weight.ndim) != (2, 2)
+        or hidden.shape[1] != weight.shape[1]
+        or hidden.device != weight.device
+    ):
+        got = " and ".join(f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}" for tensor in (hidden, weight))
+        raise ValueError(f"The fused gate needs bf16 hidden [T, H] and an fp32 weight [E, H] on one device; got {got}.")
+    return weight.new_empty((hidden.shape[0], weight.shape[0]))
+
+
+def _empty_gradients(
+    grad: Tensor, hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: bool
+) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape if for_hidden else (0,)), weight.new_empty(
+        weight.shape if for_weight else (0,)
+    )
+
+
+def _keep(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grads = backward(grad, *ctx.saved_tensors, *ctx.needs_input_grad)
+    return tuple(each if wanted else None for each, wanted in zip(grads, ctx.needs_input_grad, strict=True))
+
+
+fused_gate.register_fake(_empty_logits)
+backward.register_fake(_empty_gradients)
+fused_gate.register_autograd(_differentiate, setup_context=_keep)
