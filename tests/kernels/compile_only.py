@@ -1,38 +1,76 @@
-"""Compiles the experts' kernels for a GPU that need not be there: python -m tests.kernels.compile_only 90 HOPPER
+"""Compiles kernels for a GPU that need not be there: python -m tests.kernels.compile_only 90 HOPPER
 
-Prints the most shared memory that one takes, in bytes.
+With the name of the experts' tilings, it prints the most shared memory that one of their products takes, in bytes.
+With `routing` in its place, it prints the registers, spills and shared memory of the router's and the gate's kernels.
 """
 
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import torch
 
 
-def main(capability, tilings):
-    # The backend must import on a machine without Triton.
+def main(capability, subject):
+    # The layer, with its backends and its router, must import on a machine without Triton.
     sys.modules["triton"] = None
-    import moe.experts.backends.triton  # noqa: F401
+    import moe.model.moe_layer  # noqa: F401
 
     del sys.modules["triton"]
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from tests.experts.cases import make_problem
-    from tests.kernels.checks import solve_with
-
-    target, sizes, run = GPUTarget("cuda", int(capability), 32), [], triton.JITFunction.run
+    target, compiled, run = GPUTarget("cuda", int(capability), 32), {}, triton.JITFunction.run
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
 
-    def compile_products(kernel, *arguments, **options):
-        if "num_stages" in options:
-            sizes.append(run(kernel, *arguments, **options | {"warmup": True}).metadata.shared)
+    def compile_instead(kernel, *arguments, **options):
+        if subject == "routing" or "num_stages" in options:
+            binary = run(kernel, *arguments, **options | {"warmup": True})
+            compiled[binary.hash] = binary
 
-    triton.JITFunction.run = compile_products
+    triton.JITFunction.run = compile_instead
+    if subject == "routing":
+        _call_routing()
+        for binary in compiled.values():
+            print(f"{binary.name:24}", *_resources(binary, triton.knobs.nvidia.cuobjdump.path))
+    else:
+        _call_experts(subject)
+        print(max(binary.metadata.shared for binary in compiled.values()))
+
+
+def _call_experts(tilings):
+    from tests.experts.cases import make_problem
+    from tests.kernels.checks import solve_with
+
     solve_with(tilings, make_problem(hidden=1024, width=512).to("cpu", torch.bfloat16))
-    print(max(sizes))
+
+
+def _call_routing():
+    from moe.config.layer import SCORES
+    from moe.kernels.router.dense_operators import fused_dense_routing
+    from moe.routing import fusion
+    from tests.kernels import gate_checks, router_checks
+
+    fusion._runs_triton = lambda device: True
+    gate_checks.solve(*gate_checks.make_problem("cpu", 4, 5120, 160))
+    for score in SCORES:
+        for experts, topk in ((160, {"k": 8}), (256, {"k": 8, "groups": 8, "keep_groups": 4})):
+            case = router_checks.make_case("cpu", (1, 4), experts, topk, score=score)
+            router_checks.solve(case)
+            rule = fusion.kernel_rule(case.router.config, case.router.topk)
+            fused_dense_routing(case.logits.requires_grad_(), None, rule)[0].sum().backward()
+
+
+def _resources(binary, cuobjdump):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        report = subprocess.check_output([cuobjdump, "-res-usage", file.name], text=True)
+    return *re.findall(r"REG:\d+|STACK:\d+", report), f"SHARED:{binary.metadata.shared}"
 
 
 if __name__ == "__main__":
