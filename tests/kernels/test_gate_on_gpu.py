@@ -13,6 +13,15 @@ pytestmark = pytest.mark.gpu
 make_problem = functools.partial(checks.make_problem, "cuda")
 
 
+@pytest.fixture(autouse=True)
+def fp32_sums():
+    """By default cuBLAS may add a small product's partial sums in bf16, which would hide a missing term."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_bf16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction, False
+    yield
+    matmul.allow_bf16_reduced_precision_reduction = before
+
+
 @pytest.mark.parametrize("shape", [(16384, 5120, 160), (4099, 1000, 8), (300, 136, 67)], ids=str)
 def test_equals_fp64(shape):
     checks.check(make_problem(*shape))
