@@ -54,8 +54,10 @@ class Activations:
 
     def _moe(self) -> float:
         config, hidden, width = self.config, self.model.hidden, self.model.expert_width
-        # In fp32: the gate's input, then logits, log-scores and scores.
-        router = self.tokens * 4 * (hidden * (self.item != 4) + 3 * config.moe.num_experts)
+        if config.trainer.accelerator == "cuda" and config.backend.name != "reference":  # fused: the fp32 logits
+            router = self.tokens * 4 * config.moe.num_experts
+        else:  # in fp32: the gate's input, then logits, log-scores and scores
+            router = self.tokens * 4 * (hidden * (self.item != 4) + 3 * config.moe.num_experts)
         if config.backend.name in _FUSED_BACKENDS:  # the pre-activation, and the tokens if they came from other ranks
             arrived = config.layout.ep * rows_per_peer(config) if config.layout.ep > 1 else 0
             routed = expert_rows(config) * 2 * width + arrived * hidden
