@@ -20,7 +20,7 @@ class DivergenceGuard:
     def watch(self, step: int, values: dict[str, Tensor]) -> None:
         """Takes scalars that are the same on every rank."""
         self._names = list(values)
-        self._step = torch.where(self.tripped, self._step, step)
+        self._step = self._step.masked_fill(~self.tripped, step)
         self._values = torch.where(self.tripped, self._values, torch.stack(list(values.values())))
         self.tripped = ~self._values.isfinite().all()
 
