@@ -8,16 +8,13 @@ import torch
 from moe.config.layer import RouterConfig, TopKConfig
 from moe.kernels.router.rule import KERNEL_SCORES, Rule
 
-FUSE_ROUTER = True
-FUSE_GATE = True
-
 
 @torch.compiler.assume_constant_result
 def fuses(part: str, device: torch.device, dtype: torch.dtype, score: str | None = None) -> bool:
     """Whether the "gate" on hidden states of `dtype`, or the "router" on logits of `dtype`, uses its kernels."""
     if part == "gate":
-        return FUSE_GATE and dtype == torch.bfloat16 and _runs_triton(device)
-    return FUSE_ROUTER and dtype == torch.float32 and score in KERNEL_SCORES and _runs_triton(device)
+        return dtype == torch.bfloat16 and _runs_triton(device)
+    return dtype == torch.float32 and score in KERNEL_SCORES and _runs_triton(device)
 
 
 @functools.cache

@@ -180,7 +180,7 @@ def check_megatron(device, tokens, experts, *settings):
 
     with mock.patch.object(megatron, "choose", side_effect=AssertionError("not fused")):
         routing_map, aux_map, values = run()
-    with mock.patch.object(fusion, "FUSE_ROUTER", False):
+    with mock.patch.object(megatron, "fuses", return_value=False):
         expected_map, expected_aux_map, expected = run()
     assert routing_map.dtype == torch.bool and torch.equal(routing_map, expected_map)
     assert torch.equal(aux_map, expected_aux_map)

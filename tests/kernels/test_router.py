@@ -131,17 +131,15 @@ def no_kernels(monkeypatch):
         monkeypatch.setattr(f"moe.routing.{name}", mock.Mock(side_effect=NotImplementedError(name)))
 
 
-def test_the_reference_backend_and_the_switches_keep_pytorch(no_kernels, monkeypatch):
-    def call(backend):
+def test_only_the_reference_backend_keeps_pytorch(no_kernels):
+    def call(backend, dtype):
         layer = MoELayer(16, 8, moe=MoEConfig(num_experts=4), topk=TopKConfig(k=2), backend=backend)
-        layer.bfloat16()(torch.randn(3, 16).bfloat16())
+        layer.to(dtype)(torch.randn(3, 16, dtype=dtype))
 
-    call("reference")
-    for switch, kernel in (("FUSE_GATE", "fused_gate"), ("FUSE_ROUTER", "fused_routing")):
-        with pytest.raises(NotImplementedError, match=kernel):
-            call("auto")
-        monkeypatch.setattr(fusion, switch, False)
-    call("auto")
+    for dtype, first_kernel in ((torch.bfloat16, "fused_gate"), (torch.float32, "fused_routing")):
+        call("reference", dtype)
+        with pytest.raises(NotImplementedError, match=first_kernel):
+            call("auto", dtype)
 
 
 def test_a_score_function_without_a_kernel_runs_in_pytorch(no_kernels, monkeypatch):

@@ -130,7 +130,8 @@ def test_a_non_finite_step_reaches_neither_weights_nor_checkpoints(
     def poisoned(self, batch):
         loss, stats = forward(self, batch)
         if self.step == 2:
-            modules.append((self, [parameter.clone() for parameter in self.state_dict().values()]))
+            # On the CPU, where Lightning leaves the model.
+            modules.append((self, [tensor.to("cpu", copy=True) for tensor in self.state_dict().values()]))
             loss.register_hook(lambda grad: grad * (math.nan if broken == "train/grad_norm" else 1))
             loss = loss + (math.inf if broken == "train/loss" else 0)
         return loss, stats
