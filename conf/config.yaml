@@ -1,5 +1,5 @@
-# Every key, with the value it has unless a group or a recipe sets it. Later entries of `defaults` win over earlier
-# ones, and the command line wins over all.
+# Keys, with the values they have unless a group or a recipe sets them. Those of data, optim, trainer and logger are in
+# their folders. Later entries of `defaults` win over earlier ones, and the command line wins over all.
 defaults:
   - _self_
   - moe: glm45 # also picks the family's router, topk and balance

@@ -73,15 +73,17 @@ def _typed(composed: DictConfig) -> Any:
 def _let_typed_groups_win(config: dict[str, Any], overrides: Sequence[str]) -> None:
     """Hydra lays a recipe over the groups, so that `balance=none` alone would leave a recipe's aux loss on."""
     typed = {key.lstrip("+"): value for key, _, value in (override.partition("=") for override in overrides)}
-    for group in ("router", "topk", "balance"):
+    wanted: dict[tuple[str, str], tuple[str, Any]] = {}  # (section, name) -> the typed group, and its value
+    for group in ("model", "parallel", "moe", "router", "topk", "balance"):  # the last three win over a family's
         option = ROOT / "conf" / group / f"{typed.get(group)}.yaml"
-        values: Any = OmegaConf.load(option) if option.is_file() else {}
-        for name, value in values.items():
-            if config[group][name] != value and f"{group}.{name}" not in typed:
-                log.info(
-                    f"{group}={typed[group]} sets {group}.{name}={value}, over the recipe's {config[group][name]}."
-                )
-                config[group][name] = value
+        content: Any = OmegaConf.load(option) if option.is_file() else {}
+        for section, values in content.items() if group == "moe" else [(group, content)]:
+            if section != "defaults":
+                wanted |= {(section, name): (group, value) for name, value in values.items() if value is not None}
+    for (section, name), (group, value) in wanted.items():
+        if config[section][name] != value and f"{section}.{name}" not in typed:
+            log.info(f"{group}={typed[group]} sets {section}.{name}={value}, in place of {config[section][name]}.")
+            config[section][name] = value
 
 
 def _adopt_launched_ranks(trainer: dict[str, Any]) -> None:

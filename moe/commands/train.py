@@ -5,7 +5,6 @@ import functools
 import logging
 import shlex
 import sys
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,8 +13,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from moe.commands.hydra_app import run_hydra, to_config
-from moe.config.errors import RankFailed, UserError
-from moe.training.paths import checkpoints_in
+from moe.config.errors import UserError, describe_error, require
+from moe.training.run_folder import failure_recorded
 
 log = logging.getLogger(__name__)
 
@@ -33,18 +32,17 @@ def main(arguments: Sequence[str]) -> None:
             finally:
                 with contextlib.suppress(OSError):  # Hydra made it, and it is removed only if nothing was written
                     folder.rmdir()
+        require(
+            not any(each.startswith("hydra.run.dir=") for each in hydra.overrides.hydra),
+            "hydra.run.dir names the folder of a lone run, and this is a sweep. Use hydra.sweep.dir.",
+        )
         sweeps.append(hydra.sweep.dir)
         title = f"Job {hydra.job.num} ({' '.join(overrides)})"
         log.info(f"\n{title}")
-        holds_another_run = bool(checkpoints_in(folder))
         try:
             return _train(composed, folder, overrides, "/".join(Path(hydra.sweep.dir).resolve().parts[-2:]))
         except Exception as error:
-            report = str(error) if isinstance(error, UserError | RankFailed | OSError) else traceback.format_exc()
-            print(f"{title} failed: {report}", file=sys.stderr, flush=True)
-            with contextlib.suppress(OSError):
-                if not holds_another_run:
-                    (folder / "error.txt").write_text(report + "\n", encoding="utf-8")
+            print(f"{title} failed: {describe_error(error)}", file=sys.stderr, flush=True)
             failed.append(title)
             raise  # Hydra runs the other jobs first; an optimising sweeper must learn that this one has no loss
 
@@ -61,9 +59,10 @@ def main(arguments: Sequence[str]) -> None:
 
 def _train(composed: DictConfig, folder: Path, overrides: list[str], sweep: str | None) -> float | None:
     """The final validation loss, which is what an optimising sweeper minimises."""
-    config = to_config(composed, overrides)
-    # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
-    from moe.training.launch import launch
-    from moe.training.run import Job, train
+    with failure_recorded(folder, in_sweep=sweep is not None):
+        config = to_config(composed, overrides)
+        # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
+        from moe.training.launch import launch
+        from moe.training.run import Job, train
 
-    return launch(functools.partial(train, Job(folder, overrides, sweep)), config, isolate=sweep is not None)
+        return launch(functools.partial(train, Job(folder, overrides, sweep)), config, isolate=sweep is not None)

@@ -1,6 +1,7 @@
 """The errors that commands print as plain messages, and the checks that raise them."""
 
 import math
+import traceback
 from collections.abc import Collection
 
 
@@ -10,6 +11,12 @@ class UserError(ValueError):
 
 class RankFailed(Exception):
     """Another process ended with an error, or was killed. The message has its traceback; ours would add nothing."""
+
+
+def describe_error(error: Exception) -> str:
+    """The message of an error that explains itself, and the traceback of any other."""
+    plain = isinstance(error, UserError | RankFailed | OSError)
+    return str(error) if plain else "".join(traceback.format_exception(error))
 
 
 def require(condition: object, message: str) -> None:

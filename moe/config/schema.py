@@ -1,6 +1,6 @@
 """The whole configuration of a run, and the checks that span its groups. conf/ explains each key."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moe.config.data import DataConfig
 from moe.config.errors import require, require_choice, require_non_negative, require_positive
@@ -50,6 +50,13 @@ class TrainerConfig:
     @property
     def world_size(self) -> int:
         return self.devices * self.num_nodes
+
+    def on(self, accelerator: str) -> "TrainerConfig":
+        """With that accelerator, and the precision that `auto` means there."""
+        automatic = "fp32" if accelerator == "cpu" else "bf16"
+        return replace(
+            self, accelerator=accelerator, precision=automatic if self.precision == "auto" else self.precision
+        )
 
     def is_due(self, step: int, every: int | None) -> bool:
         return step == self.max_steps or (every is not None and step % every == 0)

@@ -31,7 +31,7 @@ _DASHES: tuple[LineStyleType, ...] = ("solid", "dashed", "dashdot", (0, (5, 1, 1
 CURVES = {
     "train/loss": "Training loss",
     "val/loss": "Validation loss",
-    "train/aux_loss": "Aux loss (1 is balanced)",
+    "train/aux_loss": "Aux loss at each run's scope (1 is balanced)",
     "moe/max_violation": "Violation of a step's batch",
 }
 _MOST_POINTS = 250
@@ -43,14 +43,14 @@ def colour(number: int) -> str:
 
 
 def overview_figure(settings: Sequence[Setting]) -> Figure:
-    """Three panels side by side over one legend: loss, aux loss, and loss against balance."""
+    """Three panels side by side over one legend: loss, violation, and loss against balance."""
     labels = [textwrap.fill(f"{each.number}: {each.label}", 130) for each in settings]
     columns = max(1, min(len(labels), 150 // (max(map(len, labels)) + 8)))
     legend_lines = sum(label.count("\n") + 1 for label in labels) / columns
     figure = Figure(figsize=(13, 3.9 + 0.22 * legend_lines), dpi=150, layout="constrained")
-    loss, aux, trade_off = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
+    loss, violation, trade_off = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
     _draw_curves(loss, settings, "train/loss")
-    _draw_curves(aux, settings, "train/aux_loss")
+    _draw_curves(violation, settings, "moe/max_violation")  # unlike the aux loss, it means the same at every scope
     _draw_trade_off(trade_off, settings)
     handles = [Line2D([], [], color=colour(each.number), linestyle=_dash(each), linewidth=2) for each in settings]
     # The number in front also keeps matplotlib from hiding a label that starts with an underscore.

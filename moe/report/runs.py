@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe.config.errors import UserError, require
+from moe.training.run_folder import FORMAT_VERSION, read_rows
 
 log = logging.getLogger(__name__)
-
-_NEWEST_FORMAT = 1
 
 
 class StoredLoad(NamedTuple):
@@ -29,7 +28,7 @@ class StoredLoad(NamedTuple):
 @dataclass
 class Run:
     name: str  # its folder, within the sweep's
-    state: str = "finished"  # or failed, diverged, unfinished or unreadable
+    state: str = "finished"  # or failed, unfinished or unreadable
     reason: str = ""  # why it is not finished
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key; empty if the run died before it wrote one
     typed: dict[str, str] = field(default_factory=dict)  # the overrides
@@ -98,7 +97,7 @@ def _read_run(path: Path, name: str) -> Run:
             run.typed = {key.lstrip("+~"): value for key, _, value in (str(each).partition("=") for each in overrides)}
         # Before the rows: a run may finish while it is being read, and its summary promises the last row.
         finished = (_read_json(path / "summary.json") or {}).get("finished")
-        run.rows = _read_rows(path / "metrics.jsonl")
+        run.rows = _read_rows(path)
         run.state, run.reason = _judge(run, path / "error.txt", bool(finished))
     except UserError:
         raise
@@ -114,10 +113,8 @@ def _judge(run: Run, error: Path, finished: bool) -> tuple[str, str]:
     last, steps = run.rows[-1] if run.rows else {"step": 0}, run.config.get("trainer.max_steps")
     if not finished:
         return "unfinished", f"still running or stopped; logged step {last['step']} of {steps}"
-    if "val/loss" not in last or last["step"] != steps:
+    if not _is_finite(last.get("val/loss")) or last["step"] != steps:
         return "unreadable", "metrics.jsonl lacks the last step's validation"
-    if not _is_finite(last["val/loss"]):
-        return "diverged", f"the validation loss is {last['val/loss']}"
     return "finished", ""
 
 
@@ -130,24 +127,17 @@ def _read_json(path: Path) -> dict[str, Any] | None:
         raise ValueError(f"{path.name} is not JSON: {error}") from error
     if not isinstance(content, dict):
         raise ValueError(f"{path.name} holds no JSON object")
-    version = content.get("format_version", _NEWEST_FORMAT)
+    version = content.get("format_version", FORMAT_VERSION)
     require(
-        version in range(1, _NEWEST_FORMAT + 1),
-        f"{path} has format_version {version!r}, and this release reads up to {_NEWEST_FORMAT}. Upgrade moe-recipes.",
+        version in range(1, FORMAT_VERSION + 1),
+        f"{path} has format_version {version!r}, and this release reads up to {FORMAT_VERSION}. Upgrade moe-recipes.",
     )
     return content
 
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:
-    rows = {}
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:  # being written, or cut short by a crash
-            continue
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            # A deep model logs hundreds of per-layer keys a row, which the report does not show.
-            rows[row["step"]] = {key: value for key, value in row.items() if not key.startswith("layer_")}
+    # A deep model logs hundreds of per-layer keys a row, which the report does not show.
+    rows = {row["step"]: {key: value for key, value in row.items() if "/layer_" not in key} for row in read_rows(path)}
     return [rows[step] for step in sorted(rows)]
 
 

@@ -94,6 +94,8 @@ def notes(settings: Sequence[Setting]) -> list[str]:
         lines.append("A gap in loss is within noise if its 95% interval, paired by seed, includes 0.")
     if unlike := [key for key in differing_keys(settings) if key in _VALIDATION_KEYS]:
         lines.append(f"The settings differ in {', '.join(unlike)}, so their losses may not be comparable.")
+    if resumed := sum(run.config.get("resume") is not None for each in settings for run in each.runs):
+        lines.append(f"{resumed} run(s) resumed a checkpoint, whose steps may have had other balance or optim keys.")
     return lines
 
 

@@ -4,6 +4,7 @@ import functools
 import logging
 import signal
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,10 @@ log = logging.getLogger(__name__)
 class Reporter(Callback):
     """Hands the rows of logged steps to `record`, and shows progress. For the first rank."""
 
-    def __init__(self, config: Config, record: Record) -> None:
+    def __init__(self, config: Config, record: Record, history: Sequence[dict[str, Any]]) -> None:
         self.config, self.record, self.collapse = config, record, CollapseWatch(config)
+        for row in history:  # so that a resume does not start the wait for a collapse anew
+            self.collapse.observe(row["step"], row)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         config = self.config

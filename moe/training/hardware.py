@@ -42,8 +42,7 @@ def settle_device(config: Config) -> Config:
             f"trainer.devices={trainer.devices}, but PyTorch sees {count} {noun}(s). Lower it, or let ranks share a "
             "GPU with parallel.collectives=gloo, or use trainer.accelerator=cpu.",
         )
-    precision = trainer.precision if trainer.precision != "auto" else "fp32" if accelerator == "cpu" else "bf16"
-    return replace(config, trainer=replace(trainer, accelerator=accelerator, precision=precision))
+    return replace(config, trainer=trainer.on(accelerator))
 
 
 def settle_backend(config: Config) -> Config:

@@ -78,7 +78,7 @@ class LanguageModel(LightningModule):
         return self.loss(logits, batch.targets, batch.mask), stats
 
     def training_step(self, batch: Batch) -> None:
-        """The host waits for the device only on steps that log, validate or save."""
+        """With an optimizer that can skip a step, only steps that log, validate or save wait for the device."""
         config, schedule, step = self.config, self.config.trainer, self.step + 1
         self._started = self._started or time.perf_counter()
         self.zero_grad()

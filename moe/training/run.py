@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shlex
 import sys
 import time
 import uuid
@@ -89,14 +90,15 @@ def train(job: Job, config: Config) -> float | None:
                 folder.append(row, load)
                 to_logger(row, load)
 
-            callbacks.insert(0, Reporter(config, record))  # first, so that a checkpoint's step is never left unlogged
+            # First, so that a checkpoint's step is never left unlogged.
+            callbacks.insert(0, Reporter(config, record, folder.history))
         if len(module.stream):
             build_trainer(config, callbacks).fit(module)
 
         finished = module.step == config.trainer.max_steps
         facts = {"params_total": total, "params_active": active, "backend": config.backend.name, "finished": finished}
         on_first_rank(lambda: folder.write_summary(facts))
-    _say_farewell(folder, module.step, finished, time.perf_counter() - started)
+    _say_farewell(job, folder, module.step, finished, time.perf_counter() - started)
     # Together, and only now that the logger is closed: a launcher ends the other ranks as soon as one exits.
     if any(gather_from_ranks(checkpointer.terminated)):
         sys.exit(TERMINATED)
@@ -115,6 +117,8 @@ def _load_checked_corpus(config: Config) -> Corpus:
         (config.model.vocab_size or corpus.vocab_size) >= corpus.vocab_size,
         f"model.vocab_size={config.model.vocab_size} is below the tokenizer's {corpus.vocab_size}. Raise it.",
     )
+    source = config.data.path or "Python's standard library, since data.path is not set"
+    log.info(f"Data: {len(corpus.train):,} tokens to train on, from {source}.")
     return corpus
 
 
@@ -125,9 +129,12 @@ def _wandb_id(job: Job, config: Config, point: ResumePoint | None) -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _say_farewell(folder: RunFolder, step: int, finished: bool, seconds: float) -> None:
+def _say_farewell(job: Job, folder: RunFolder, step: int, finished: bool, seconds: float) -> None:
     if not finished:
-        log.info(f"Stopped by SIGTERM and saved after step {step}. To continue, add resume={folder.path}")
+        # Added to a sweep, resume= would start all its jobs from this one's checkpoint.
+        alone = ["moe", "train", *(each for each in job.overrides if not each.startswith("resume=")), "hydra.mode=RUN"]
+        how = "add" if job.sweep is None else f"run this job alone: {shlex.join(alone)}"
+        log.info(f"Stopped by SIGTERM and saved after step {step}. To continue, {how} resume={folder.path}")
         return
     shown = {
         "train/loss": "loss",

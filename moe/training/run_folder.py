@@ -1,21 +1,26 @@
 """A run's folder, which its first rank alone writes. docs/checkpoints.md describes the files."""
 
+import contextlib
 import itertools
 import json
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from moe.config.errors import UserError, require
+from moe.config.errors import UserError, describe_error, require
 from moe.training.files import rename, write_json, write_text
-from moe.training.health import ExpertLoad
 from moe.training.paths import checkpoints_in, step_of
-from moe.training.resume import ResumePoint
+
+if TYPE_CHECKING:  # these import torch, which `moe report` does without
+    from moe.training.health import ExpertLoad
+    from moe.training.resume import ResumePoint
 
 FORMAT_VERSION = 1
+_ELSEWHERE = "another hydra.run.dir (in a sweep, hydra.sweep.dir)"
 
 
 class RunFolder:
@@ -26,20 +31,20 @@ class RunFolder:
         self._metrics = path / "metrics.jsonl"
         self._lock = FileLock(path / ".lock")
 
-    def open(self, description: dict[str, Any], point: ResumePoint | None) -> None:
+    def open(self, description: dict[str, Any], point: "ResumePoint | None") -> None:
         """Claims the folder, unless that would overwrite another run's checkpoints."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
-            raise UserError(f"Another run is writing to {self.path}. Choose another hydra.run.dir.") from None
+            raise UserError(f"Another run is writing to {self.path}. Choose {_ELSEWHERE}.") from None
         if point is not None and point.run_folder == self.path:
             self._make_way_after(point)
         else:
             require(
                 not checkpoints_in(self.path),
                 f"{self.path} holds another run's checkpoints. Continue that run with resume={self.path}, "
-                "or choose another hydra.run.dir.",
+                f"or choose {_ELSEWHERE}.",
             )
             for name in ("metrics.jsonl", "metrics.csv", "summary.json", "run.json", "expert_load.json"):
                 _set_aside(self.path / name, "old")
@@ -49,22 +54,22 @@ class RunFolder:
             (self.path / outdated).unlink(missing_ok=True)
 
         if point is not None:
-            self.history = _read_rows(point.run_folder / self._metrics.name, point.progress.step)
+            self.history = [row for row in read_rows(point.run_folder) if row["step"] <= point.progress.step]
             self.last_row = self.history[-1] if self.history else {}
         write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in self.history))
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **description})
 
-    def _make_way_after(self, point: ResumePoint) -> None:
+    def _make_way_after(self, point: "ResumePoint") -> None:
         later = [path for path in checkpoints_in(self.path) if step_of(path) > point.progress.step]
         require(
             set(later) <= set(point.damaged),
             f"{self.path} has checkpoints after {point.path.name}, which this run would overwrite. "
-            f"Use resume={self.path} for the newest, or choose another hydra.run.dir to branch off.",
+            f"Use resume={self.path} for the newest, or choose {_ELSEWHERE} to branch off.",
         )
         for path in later:
             _set_aside(path, "damaged")
 
-    def append(self, row: dict[str, Any], load: ExpertLoad | None) -> None:
+    def append(self, row: dict[str, Any], load: "ExpertLoad | None") -> None:
         if load is not None:
             content = {"format_version": FORMAT_VERSION, "step": row["step"], **load._asdict()}
             write_text(self.path / "expert_load.json", json.dumps(content) + "\n")
@@ -89,16 +94,37 @@ class RunFolder:
         self._lock.release()
 
 
-def _read_rows(path: Path, last_step: int) -> list[dict[str, Any]]:
-    rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            row = json.loads(line)
-        except ValueError:  # cut short by a crash
-            continue
-        if row["step"] <= last_step:
-            rows.append(row)
-    return rows
+@contextlib.contextmanager
+def failure_recorded(path: Path, in_sweep: bool) -> Iterator[None]:
+    """Leaves the error of a run that fails in its folder, as error.txt, and never in another run's.
+
+    A lone run that fails before it has claimed the folder leaves nothing. A sweep's job must not go missing.
+    """
+
+    def claim() -> int | None:
+        return (path / "run.json").stat().st_mtime_ns if (path / "run.json").exists() else None
+
+    before = claim()
+    try:
+        yield
+    except Exception as error:
+        if claim() != before or (in_sweep and before is None and not checkpoints_in(path)):
+            # Timeout is an OSError: the lock is then another run's.
+            with contextlib.suppress(OSError), FileLock(path / ".lock", timeout=0):
+                (path / "error.txt").write_text(describe_error(error) + "\n", encoding="utf-8")
+        raise
+
+
+def read_rows(run: Path) -> Iterator[dict[str, Any]]:
+    """Of its metrics.jsonl, without a line that is being written or that a crash cut short."""
+    with contextlib.suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as lines:
+        for line in lines:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield row
 
 
 def _set_aside(path: Path, label: str) -> None:

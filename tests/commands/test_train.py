@@ -1,13 +1,18 @@
 """The command line, as a user types it."""
 
 import json
+import operator
+import shlex
+import signal
 
 import pytest
 import torch
+from filelock import FileLock
 
 from moe.commands.hydra_app import ROOT, compose
 from moe.commands.main import main
-from tests.support import SMALL, finish, read_rows, start
+from moe.training.module import LanguageModel
+from tests.support import SMALL, finish, read_rows, start, train
 from tests.wandb_files import read_runs
 
 
@@ -41,6 +46,7 @@ def test_a_mistake_gets_a_few_lines_and_leaves_no_folder(tmp_path, override, wor
         ("train balance=null", "balance=none"),
         ("train hydra.run.dir=/dev/null/run", "Not a directory"),
         ("train recipe=smoke logger.project=a/b", "wandb refuses"),
+        ("train recipe=sweep_router hydra.run.dir=mine", "Use hydra.sweep.dir"),
         ("train trainer.num_nodes=2", "needs torchrun or srun"),
         ("train model.vocab_size=100", "model.vocab_size=100 is below"),
         ("train data.path=missing.txt", "cannot read missing.txt"),
@@ -71,6 +77,43 @@ def test_a_recipe_of_ones_own(tmp_path):
     for text, words in (("seed: 1", "@package _global_"), ("seed: [1", "mine.yaml")):
         with pytest.raises(SystemExit, match=words):
             main(["verify", *with_recipe(text)])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key", "value"),
+    [
+        ("recipe=qwen3_30b parallel=fsdp", "parallel.ep", 1),
+        ("recipe=qwen3_30b parallel=ep", "parallel.ep", 8),
+        ("recipe=shakespeare moe=mixtral", "moe.num_experts", 8),
+        ("recipe=shakespeare moe=mixtral moe.num_experts=4", "moe.num_experts", 4),
+        ("recipe=shakespeare moe=glm45", "topk.k", 8),
+        ("recipe=shakespeare moe=olmoe balance=none", "balance.z_coeff", 0),
+        ("recipe=glm45_2b model=tiny", "model.hidden", 128),
+    ],
+)
+def test_a_typed_group_wins_over_a_recipe(overrides, key, value):
+    assert operator.attrgetter(key)(compose(overrides.split())) == value
+
+
+def test_a_failure_is_recorded_only_in_the_runs_own_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("moe.training.launch._spawn", lambda work, config: work(config))
+    with pytest.raises(SystemExit, match="diverged"):
+        train(tmp_path / "own", "optim.lr=1e30")
+    assert "diverged" in (tmp_path / "own/error.txt").read_text()
+
+    (tmp_path / "0").mkdir()
+    with FileLock(tmp_path / "0/.lock"), pytest.raises(SystemExit, match=r"1 job\(s\) failed"):
+        main(["train", "-m", *SMALL, f"hydra.sweep.dir={tmp_path}"])
+    assert not (tmp_path / "0/error.txt").exists()
+
+
+def test_a_stopped_job_of_a_sweep_says_how_to_continue_it_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("moe.training.launch._spawn", lambda work, config: work(config))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(LanguageModel, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGTERM))
+        main(["train", *SMALL[1:], "recipe=sweep_router", "trainer.max_steps=2", f"hydra.sweep.dir={tmp_path}"])
+    main(shlex.split(capsys.readouterr().out.rpartition("alone: moe ")[2]))
+    assert [row["step"] for row in read_rows(tmp_path / "0")] == [2] and not (tmp_path / "1").exists()
 
 
 def test_a_sweep_leaves_one_wandb_run_per_job(tmp_path):

@@ -81,11 +81,11 @@ def test_only_finished_runs_enter_a_mean(tmp_path):
     write_failure(tmp_path / "5", "topk.k=99 is too many.\nLower it.")
     (write_run(tmp_path / "6", "seed=6") / "run.json").write_text("[]")
     (row,) = rows_of(tmp_path)
-    assert (row["seeds"], row["val loss"]) == ("1 (1 failed, 1 diverged, 2 unfinished)", "2.0000")
+    assert (row["seeds"], row["val loss"]) == ("1 (1 failed, 1 unreadable, 2 unfinished)", "2.0000")
     runs = read_runs(tmp_path)
     assert [[row[0], *row[3:]] for row in left_out_table(runs, pool(runs)).rows] == [
         ["1", "failed", "KeyError: 1"],
-        ["2", "diverged", "the validation loss is nan"],
+        ["2", "unreadable", "metrics.jsonl lacks the last step's validation"],
         ["3", "unfinished", "still running or stopped; logged step 2 of 4"],
         ["4", "unfinished", "still running or stopped; logged step 4 of 4"],
         ["5", "failed", "topk.k=99 is too many."],

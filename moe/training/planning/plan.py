@@ -105,15 +105,12 @@ def _size(size: float) -> str:
 
 def _assume_hardware(config: Config) -> Config:
     """Every `auto` as this machine's accelerator would settle it, or a GPU where there is none."""
-    trainer, backend = config.trainer, config.backend.name
-    accelerator, precision = trainer.accelerator, trainer.precision
+    accelerator, backend = config.trainer.accelerator, config.backend.name
     if accelerator == "auto":
         accelerator = "npu" if _present_accelerator(config) == "npu" else "cuda"
-    if precision == "auto":
-        precision = "fp32" if accelerator == "cpu" else "bf16"
+    trainer = config.trainer.on(accelerator)
     if backend == "auto":
-        backend = _AUTO_BACKENDS.get((accelerator, precision), "grouped_mm")
-    trainer = replace(trainer, accelerator=accelerator, precision=precision)
+        backend = _AUTO_BACKENDS.get((accelerator, trainer.precision), "grouped_mm")
     return replace(config, trainer=trainer, backend=replace(config.backend, name=backend))
 
 
