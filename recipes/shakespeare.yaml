@@ -3,6 +3,7 @@
 # Set data.path to Tiny Shakespeare, or to any other megabyte of text.
 defaults:
   - override /moe: qwen3
+  - override /balance: aux
 
 moe:
   num_experts: 16

@@ -13,9 +13,9 @@ from moe.training.step import StepTotals
 log = logging.getLogger(__name__)
 
 # A layer has collapsed when it uses less than this share of the experts beyond the k that it cannot avoid.
-_COLLAPSED = 0.1
+_COLLAPSED = 0.25
 # For this many steps on end. A new router often crowds a few experts for a while, and recovers.
-_PATIENCE = 100
+_PATIENCE = 150
 
 
 class ExpertLoad(NamedTuple):

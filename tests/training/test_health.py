@@ -67,8 +67,9 @@ COLLAPSED, EVEN = [50, 49, 1] + [0] * 13, [6] * 16
     ("overrides", "loads", "warning"),
     [
         ("balance=none", [COLLAPSED] * 30, "since step 10, layer 2 in effect uses 2 of its 16 experts. Balance it"),
-        ("balance=bias", [EVEN] + [COLLAPSED] * 11, "Raise balance.bias_rate (now 0.001), or lower optim.lr."),
-        ("balance=none", ([COLLAPSED] * 10 + [EVEN]) * 3, None),  # it recovers each time
+        ("balance=bias", [EVEN] + [COLLAPSED] * 16, "Raise balance.bias_rate (now 0.001), or lower optim.lr."),
+        ("balance=none", ([COLLAPSED] * 15 + [EVEN]) * 3, None),  # it recovers each time
+        ("balance=none", [[9, 6, 3, 2] + [0] * 12] * 16, "in effect uses 3 of"),  # as unbalanced training ends up
         ("topk.k=16", [EVEN] * 30, None),
         ("data.global_batch=1 data.seq_len=1", [[1, 1] + [0] * 14] * 30, None),
     ],
