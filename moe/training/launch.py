@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from moe.config.errors import RankFailed, UserError, require
 from moe.config.schema import Config
+from moe.parallel.gloo import wait_for_idle_gloo
 from moe.training.console import configure_console
 from moe.training.environment import launched_ranks
 from moe.training.hardware import collectives_backend, own_device, settle_device
@@ -51,9 +52,12 @@ def _run_rank(work: Callable[[Config], T], config: Config) -> T:
     device, backend = own_device(config), collectives_backend(config)
     torch.get_device_module(device).set_device(device)
     dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
-    result = work(config)
-    dist.destroy_process_group()  # not after an error: it could wait for ranks that never come
-    return result
+    try:
+        result = work(config)
+        dist.destroy_process_group()  # not after an error: it could wait for ranks that never come
+        return result
+    finally:
+        wait_for_idle_gloo()
 
 
 def _spawned_rank(work: Callable[[Config], T], config: Config) -> T:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -107,3 +108,37 @@ def test_a_rank_that_dies_ends_the_run(tmp_path):
         ranks = sorted(pid for pid, command in processes_of(tmp_path).items() if "spawn_main" in command)
         os.kill(ranks[1], signal.SIGKILL)
         assert "Rank 1 was killed by SIGKILL" in finish(process, status=1)
+
+
+# A backlog keeps gloo's threads behind the main thread, as a busy machine can.
+SLOW_GLOO = """
+import contextlib, os, sys, weakref
+import torch, torch.distributed as dist
+from moe.commands.hydra_app import compose
+from moe.training.launch import launch
+
+os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+groups, sent = [], weakref.WeakSet()
+source, target = torch.rand(2, 1_000_000)
+
+def work(config):
+    groups.append(dist.group.WORLD)  # as DTensor's caches do
+    for _ in range(800):
+        tensor = source.detach()
+        sent.add(tensor)
+        dist.all_gather([target], tensor, async_op=True)
+    del tensor
+    ending()
+
+for ending in (lambda: None, sys.exit):
+    with contextlib.suppress(SystemExit):
+        launch(work, compose(["parallel=fsdp", "trainer.accelerator=cpu"]))
+    print("still held:", len(sent))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the wait reads threads' states from /proc")
+def test_gloo_holds_no_tensor_when_a_rank_ends(tmp_path):
+    """Freeing one while Python shuts down would abort the process."""
+    output = finish(start(program=("-c", SLOW_GLOO), cwd=tmp_path))
+    assert output.splitlines() == ["still held: 0"] * 2
