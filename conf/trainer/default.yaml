@@ -8,3 +8,6 @@ val_every: 100 # between validations; null for the last step only
 checkpoint_every: 100 # between checkpoints; null for the last step only
 keep_checkpoints: 2 # the newest so many stay; null keeps all
 peak_tflops: null # of one device, for perf/mfu; null knows common GPUs in bf16, and logs none for others
+# These two apply to one GPU with backend=triton and AdamW in bf16. Any other run says that it goes without them.
+grad_precision: fp32 # of the gradients' sum over micro-batches; bf16 saves 2 bytes a parameter, and suits up to about 8
+cuda_graph: false # replay each micro-batch as one CUDA graph; not with the global aux loss

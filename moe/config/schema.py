@@ -26,6 +26,10 @@ class BalanceConfig:
         require_choice("balance.scope", self.scope, SCOPES)
         require_choice("balance.global_counts", self.global_counts, ("exact", "running"))
 
+    @property
+    def needs_global_counts(self) -> bool:
+        return self.scope == "global" and self.aux_coeff > 0
+
 
 @dataclass(kw_only=True)
 class TrainerConfig:
@@ -39,10 +43,13 @@ class TrainerConfig:
     checkpoint_every: int | None
     keep_checkpoints: int | None
     peak_tflops: float | None = None
+    grad_precision: str = "fp32"
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         self.precision = LIGHTNING_PRECISIONS.get(self.precision, self.precision)
         require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
+        require_choice("trainer.grad_precision", self.grad_precision, ("fp32", "bf16"))
         require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "npu"))
         require_positive("trainer", self, "max_steps", "devices", "num_nodes", "peak_tflops")
         require_positive("trainer", self, "log_every", "val_every", "checkpoint_every", "keep_checkpoints")

@@ -33,6 +33,9 @@ class Hints:
     max_slots: int | None = None  # no more slots than this are not sentinels, so buffers need not have T * K rows
     capacity: int | None = None  # no expert has more slots than this, so each may get a buffer of that many rows
     fuse_permute: bool = True  # where a backend has both ways
+    # Running sums of the gate-up and down matrices' gradients, [E, out, in]. A backend may add to them itself, and
+    # then gives autograd no gradient for that matrix.
+    gradient_sums: tuple[Tensor | None, Tensor | None] = (None, None)
 
 
 NO_HINTS = Hints()

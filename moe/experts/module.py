@@ -6,7 +6,16 @@ from torch import Tensor, nn
 from moe.config.errors import require_choice
 from moe.config.layer import BackendConfig, MoEConfig
 from moe.experts.activations import Activation
-from moe.experts.backend import BACKENDS, Hints, Workload, choose_backend, compute_dtype, load_backend, run_experts
+from moe.experts.backend import (
+    BACKENDS,
+    NO_HINTS,
+    Hints,
+    Workload,
+    choose_backend,
+    compute_dtype,
+    load_backend,
+    run_experts,
+)
 from moe.experts.weights import ExpertWeights
 
 
@@ -22,6 +31,7 @@ class Experts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(count, hidden, width))
         self.gate_up_proj_bias = nn.Parameter(torch.empty(count, 2 * width)) if config.linear_bias else None
         self.down_proj_bias = nn.Parameter(torch.empty(count, hidden)) if config.linear_bias else None
+        self.gradient_sums = NO_HINTS.gradient_sums
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -36,7 +46,7 @@ class Experts(nn.Module):
         experts = ExpertWeights(
             self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, activation=activation
         )
-        hints = Hints(hints.max_slots, hints.capacity, self.fuse_permute)
+        hints = Hints(hints.max_slots, hints.capacity, self.fuse_permute, self.gradient_sums)
         return run_experts(_LOADED[name], hidden, expert_ids, weights, experts, hints)
 
     def extra_repr(self) -> str:

@@ -8,10 +8,12 @@ from torch import Tensor
 CHUNK_LOGITS = 2**26
 
 
-def cross_entropy_sum(logits: Tensor, targets: Tensor, mask: Tensor) -> Tensor:
-    """Nats summed over the real tokens. A sum, so that batches of any size can be added and divided once."""
-    # A compiler fuses the cast into its reductions, and needs no chunks.
-    losses = _losses if torch.compiler.is_compiling() else _ChunkedLosses.apply
+def cross_entropy_sum(logits: Tensor, targets: Tensor, mask: Tensor, fuse: bool = False) -> Tensor:
+    """Nats summed over the real tokens. A sum, so that batches of any size can be added and divided once.
+
+    With `fuse` it runs as Triton kernels, and backward overwrites the logits with their gradient.
+    """
+    losses = _FusedLosses.apply if fuse else _ChunkedLosses.apply
     return losses(logits.flatten(0, 1), targets.reshape(-1, 1)).masked_fill(~mask.reshape(-1, 1), 0).sum()
 
 
@@ -43,3 +45,23 @@ class _ChunkedLosses(torch.autograd.Function):
 def _gradient(logits: Tensor, targets: Tensor) -> Tensor:
     probabilities = logits.softmax(-1, dtype=torch.float32)
     return probabilities.scatter_(-1, targets, probabilities.gather(-1, targets) - 1)
+
+
+class _FusedLosses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        from moe.kernels.step.loss import token_losses
+
+        logits, targets = logits.contiguous(), targets.contiguous()
+        losses, sums = token_losses(logits, targets)
+        ctx.save_for_backward(logits, targets, sums)
+        return losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        from moe.kernels.step.loss import overwrite_with_gradient
+
+        logits, targets, sums = ctx.saved_tensors
+        overwrite_with_gradient(logits, targets, sums, grad.contiguous())
+        return logits.detach(), None

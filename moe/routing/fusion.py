@@ -1,30 +1,18 @@
 """The one place that decides whether the router and the gate run as Triton kernels."""
 
-import functools
-import importlib.util
-
 import torch
 
 from moe.config.layer import RouterConfig, TopKConfig
 from moe.kernels.router.rule import KERNEL_SCORES, Rule
+from moe.kernels.support import runs_triton
 
 
 @torch.compiler.assume_constant_result
 def fuses(part: str, device: torch.device, dtype: torch.dtype, score: str | None = None) -> bool:
     """Whether the "gate" on hidden states of `dtype`, or the "router" on logits of `dtype`, uses its kernels."""
     if part == "gate":
-        return dtype == torch.bfloat16 and _runs_triton(device)
-    return dtype == torch.float32 and score in KERNEL_SCORES and _runs_triton(device)
-
-
-@functools.cache
-def _runs_triton(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and not torch.version.hip
-        and torch.cuda.get_device_capability(device)[0] >= 8
-        and importlib.util.find_spec("triton") is not None
-    )
+        return dtype == torch.bfloat16 and runs_triton(device)
+    return dtype == torch.float32 and score in KERNEL_SCORES and runs_triton(device)
 
 
 def kernel_rule(router: RouterConfig, topk: TopKConfig) -> Rule:

@@ -75,7 +75,7 @@ class Router(nn.Module):
             z_sums=z_sums,
             top_score_sums=top_score_sums,
             tokens=tokens,
-            bytes_sent=torch.zeros((), dtype=torch.int64, device="cpu"),
+            bytes_sent=tokens.new_zeros(()),
         )
         return Routing(expert_ids, weights, stats)
 

@@ -20,7 +20,7 @@ class RoutingStats(NamedTuple):
     z_sums: Tensor  # [B] fp32: logsumexp(logits) squared
     top_score_sums: Tensor  # [B] fp32, without a gradient: each token's largest normalised score
     tokens: Tensor  # [B] int64
-    bytes_sent: Tensor  # [] int64, on the CPU: hidden states dispatched to other ranks
+    bytes_sent: Tensor  # [] int64: hidden states dispatched to other ranks
 
     @staticmethod
     def stack(layers: Sequence["RoutingStats"]) -> "RoutingStats":

@@ -56,7 +56,26 @@ def settle_backend(config: Config) -> Config:
     )
     name, reason = choose_backend(config.backend.name, workload)
     log.info(f"Backend: {name} ({reason}), in {config.trainer.precision} on {config.trainer.accelerator}.")
-    return settle_npu_options(replace(config, backend=replace(config.backend, name=name)), workload.device)
+    config = _settle_step(replace(config, backend=replace(config.backend, name=name)))
+    return settle_npu_options(config, workload.device)
+
+
+def keeps_working_weights(config: Config) -> bool:
+    """Whether the step computes with kept bf16 copies of the weights. `config` has no `auto` left."""
+    kind = config.backend.name, config.trainer.precision, config.optim.name
+    return kind == ("triton", "bf16", "adamw") and not config.layout.sharded
+
+
+def _settle_step(config: Config) -> Config:
+    """Drops the speed-ups that this run cannot have, so that a recipe that asks for them suits every layout."""
+    trainer, needs = config.trainer, "needs one GPU, backend=triton, bf16 and AdamW"
+    if trainer.grad_precision != "fp32" and not keeps_working_weights(config):
+        log.info(f"Summing gradients in fp32: trainer.grad_precision={trainer.grad_precision} {needs}.")
+        trainer = replace(trainer, grad_precision="fp32")
+    if trainer.cuda_graph and (not keeps_working_weights(config) or config.balance.needs_global_counts):
+        log.info(f"Running without a CUDA graph: trainer.cuda_graph=true {needs}, and no global aux loss.")
+        trainer = replace(trainer, cuda_graph=False)
+    return replace(config, trainer=trainer)
 
 
 def collectives_backend(config: Config) -> str:

@@ -1,5 +1,6 @@
 """The Lightning module. One Lightning batch is one optimizer step: this rank's share of a global batch."""
 
+import contextlib
 import time
 from typing import cast
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from moe.config.schema import Config
 from moe.data.stream import Batch, TokenStream
+from moe.kernels.support import runs_triton
 from moe.model.decoder import Decoder
 from moe.model.initialization import initialize
 from moe.model.loss import cross_entropy_sum
@@ -19,11 +21,13 @@ from moe.parallel.sharding import shard_decoder
 from moe.routing.health import max_violation
 from moe.routing.stats import RoutingStats
 from moe.training.divergence import DivergenceGuard, require_finite
-from moe.training.hardware import DTYPES
+from moe.training.hardware import DTYPES, keeps_working_weights
 from moe.training.health import ExpertLoad, routing_metrics
 from moe.training.optim import build_optimizer, guard_within_step, learning_rate
+from moe.training.replay import Replay
 from moe.training.step import StepTotals, accumulate_gradients, sum_columns
 from moe.training.strategy import ShardedStrategy
+from moe.training.working_weights import WorkingWeights
 
 
 class LanguageModel(LightningModule):
@@ -38,7 +42,7 @@ class LanguageModel(LightningModule):
         self.load: ExpertLoad | None = None  # on the validation text, if that step validates
         self.seconds = 0.0  # of training up to the last step with metrics, without validating and saving
         self._started: float | None = None  # when the step after that one began
-        self.loss = torch.compile(cross_entropy_sum) if config.model.compile else cross_entropy_sum
+        self.working: WorkingWeights | None = None
         with torch.device("meta"):
             self.decoder = Decoder(config, config.model.vocab_size or stream.corpus.vocab_size)
 
@@ -59,13 +63,23 @@ class LanguageModel(LightningModule):
             load_weights(self.decoder, self.weights)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.decoder, self.config.optim, DTYPES[self.config.trainer.precision])
+        config = self.config
+        if keeps_working_weights(config):
+            self.working = WorkingWeights(self.decoder, DTYPES[config.trainer.grad_precision])
+        return build_optimizer(self.decoder, config.optim, DTYPES[config.trainer.precision], self.working)
 
     def train_dataloader(self) -> TokenStream:
         return self.stream
 
     def on_train_start(self) -> None:
         self.guard = DivergenceGuard(self.device)
+        self.replay = Replay(self.device) if self.config.trainer.cuda_graph else None
+
+    def teardown(self, stage: str) -> None:
+        """Frees the device's memory that Lightning does not know of."""
+        self.replay = None
+        if self.working is not None:
+            self.working.release()
 
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
         # A copy from pageable memory may wait for the GPU.
@@ -75,14 +89,23 @@ class LanguageModel(LightningModule):
         # Not Lightning's autocast, which would also cover backward, and on a CPU turn the gate's gradient to bf16.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.trainer.precision == "bf16"):
             logits, stats = self.decoder(batch.inputs, batch.mask)
-        return self.loss(logits, batch.targets, batch.mask), stats
+        fuse = self.config.backend.name != "reference" and runs_triton(self.device)
+        return cross_entropy_sum(logits, batch.targets, batch.mask, fuse), stats
+
+    def _computing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.working is None else self.working.installed()
 
     def training_step(self, batch: Batch) -> None:
         """With an optimizer that can skip a step, only steps that log, validate or save wait for the device."""
         config, schedule, step = self.config, self.config.trainer, self.step + 1
         self._started = self._started or time.perf_counter()
-        self.zero_grad()
-        totals = accumulate_gradients(self, self.manual_backward, batch.split(config.micro_batch), config.balance)
+        if self.working is None:
+            self.zero_grad()
+        else:
+            self.working.zero_gradients()
+        with self._computing():
+            micro_batches = batch.split(config.micro_batch)
+            totals = accumulate_gradients(self, self.manual_backward, micro_batches, config.balance, self.replay)
         scalars = {
             "train/loss": totals.loss,
             "train/aux_loss": totals.aux_loss.mean(),
@@ -99,7 +122,8 @@ class LanguageModel(LightningModule):
             self.metrics = {name: value.item() for name, value in scalars.items()} | self._describe(step, totals)
             self.seconds, self._started = self.seconds + time.perf_counter() - self._started, None
         if schedule.is_due(step, schedule.val_every):
-            self._validate()
+            with self._computing():
+                self._validate()
             require_finite(self.metrics, step)
         self.step = step
 

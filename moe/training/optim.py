@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,12 @@ from torch import Tensor, nn
 from moe.config.optim import OptimConfig
 from moe.config.schema import Config
 from moe.training.muon import Muon
+from moe.training.working_weights import CopyingAdamW, WorkingWeights
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32) -> torch.optim.Optimizer:
+def build_optimizer(
+    model: nn.Module, config: OptimConfig, dtype: torch.dtype = torch.float32, working: WorkingWeights | None = None
+) -> torch.optim.Optimizer:
     """`dtype` is the one in which Muon orthogonalises. All state is fp32."""
     members: dict[tuple[bool, int | None], list[nn.Parameter]] = defaultdict(list)
     for name, parameter in model.named_parameters():
@@ -22,7 +26,10 @@ def build_optimizer(model: nn.Module, config: OptimConfig, dtype: torch.dtype = 
     ]
     if config.name == "muon":
         return Muon(groups, config, dtype)
-    return torch.optim.AdamW(groups, lr=config.lr, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+    settings: dict[str, Any] = {"lr": config.lr, "betas": tuple(config.betas), "eps": config.eps}
+    if working is not None:
+        return CopyingAdamW(groups, working.copies, **settings)
+    return torch.optim.AdamW(groups, fused=True, **settings)
 
 
 def guard_within_step(optimizer: torch.optim.Optimizer, divisor: Tensor, skip: Tensor) -> bool:

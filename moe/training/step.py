@@ -6,6 +6,7 @@ Every term is a sum over tokens divided by the real tokens of the **global** bat
 micro-batches and ranks. So nothing is an average of averages, and no factor depends on the layout.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from moe.data.stream import Batch
 from moe.parallel.collectives import sum_over_ranks
 from moe.routing.balance import aux_loss_sum
 from moe.routing.stats import RoutingStats
+from moe.training.replay import Replay
 
 # A micro-batch -> its summed cross-entropy, and the statistics of its L MoE layers
 Forward = Callable[[Batch], tuple[Tensor, RoutingStats]]
@@ -35,13 +37,18 @@ class StepTotals(NamedTuple):
 
 
 def accumulate_gradients(
-    forward: Forward, backward: Callable[[Tensor], None], micro_batches: Sequence[Batch], balance: BalanceConfig
+    forward: Forward,
+    backward: Callable[[Tensor], None],
+    micro_batches: Sequence[Batch],
+    balance: BalanceConfig,
+    replay: Replay | None = None,
 ) -> StepTotals:
+    """`replay` cannot serve the global aux loss, whose counts differ from one micro-batch to the next on the host."""
     tokens = sum_over_ranks(_total([batch.mask.sum() for batch in micro_batches])).clamp(min=1)
     global_counts = _GlobalCounts(forward, micro_batches, balance)
-    parts = []
-    for batch in micro_batches:
-        loss, stats = forward(batch)
+
+    def differentiate(tokens: Tensor, *batch: Tensor) -> list[Tensor]:
+        loss, stats = forward(Batch(*batch))
         counts, score_sums, z_sum = stats.counts.sum(1), stats.score_sums.sum(1), stats.z_sums.sum(1)
         if balance.scope == "sequence":
             aux_sum = aux_loss_sum(stats.counts, stats.score_sums).sum(1)
@@ -53,10 +60,11 @@ def accumulate_gradients(
             if coefficient:
                 objective = objective + coefficient * term.sum()
         backward(objective / tokens)
-        bytes_sent = stats.bytes_sent.sum().to(counts.device, non_blocking=True)
-        sums = (loss, aux_sum, z_sum, stats.top_score_sums.sum(1), score_sums, counts, stats.dropped.sum(), bytes_sent)
-        parts.append([each.detach() for each in sums])
+        sums = (loss, aux_sum, z_sum, stats.top_score_sums.sum(1), score_sums, counts)
+        return [*(each.detach() for each in sums), stats.dropped.sum(), stats.bytes_sent.sum()]
 
+    run = differentiate if replay is None else functools.partial(replay, differentiate)
+    parts = [run(tokens, *batch) for batch in micro_batches]
     loss, aux_sum, z_sum, top_sum, score_sums, counts, dropped, bytes_sent = sum_columns(parts)
     if balance.scope == "global":  # exact, whatever estimate the gradient used
         aux_sum = aux_loss_sum(counts, score_sums)
@@ -70,7 +78,7 @@ class _GlobalCounts:
     """
 
     def __init__(self, forward: Forward, micro_batches: Sequence[Batch], balance: BalanceConfig) -> None:
-        self.needed = balance.scope == "global" and balance.aux_coeff > 0
+        self.needed = balance.needs_global_counts
         self._exact, self._complete = balance.global_counts == "exact", False
         self._counts: Tensor | int = 0
         if self.needed and self._exact and len(micro_batches) > 1:

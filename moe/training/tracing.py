@@ -39,11 +39,10 @@ def trace_step(config: Config, follow: Trace | None = None) -> Trace:
 
     One rerouted token changes an expert's gradient by far more than rounding does, and rounding turns near-ties.
     """
-    config = replace(
-        settle_backend(config),
-        optim=replace(config.optim, clip_norm=None),
-        trainer=replace(config.trainer, max_steps=2, log_every=1, val_every=None),  # the last step would validate
-    )
+    trainer = replace(config.trainer, max_steps=2, log_every=1, val_every=None)  # the last step would validate
+    # Every layout must sum alike, and a CUDA graph would not call the hooks.
+    trainer = replace(trainer, grad_precision="fp32", cuda_graph=False)
+    config = settle_backend(replace(config, optim=replace(config.optim, clip_norm=None), trainer=trainer))
     size = config.data.global_batch * config.data.seq_len + 1
     tokens = np.random.default_rng(config.seed).integers(BYTE_VOCABULARY, size=size)
     tracer = _Tracer(follow)

@@ -55,7 +55,7 @@ def _call_routing():
     from moe.routing import fusion
     from tests.kernels import gate_checks, router_checks
 
-    fusion._runs_triton = lambda device: True
+    fusion.runs_triton = lambda device: True
     gate_checks.solve(*gate_checks.make_problem("cpu", 4, 5120, 160))
     for score in SCORES:
         for experts, topk in ((160, {"k": 8}), (256, {"k": 8, "groups": 8, "keep_groups": 4})):

@@ -39,5 +39,5 @@ def check_frozen(problem):
 
 def check_operators(problem):
     hidden, weight, upstream = problem
-    torch.library.opcheck(operators.fused_gate, (hidden.detach().requires_grad_(), weight.detach().requires_grad_()))
+    torch.library.opcheck(operators.forward, (hidden.detach().requires_grad_(), weight.detach().requires_grad_()))
     torch.library.opcheck(operators.backward, (upstream, hidden, weight, True, True))

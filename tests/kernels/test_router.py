@@ -126,7 +126,7 @@ def test_compiles_with_the_gate_as_one_graph(interpreted):
 @pytest.fixture
 def no_kernels(monkeypatch):
     """The CPU passes for a GPU on which any kernel fails."""
-    monkeypatch.setattr(fusion, "_runs_triton", lambda device: True)
+    monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
     for name in ("router.fused_routing", "gate.fused_gate"):
         monkeypatch.setattr(f"moe.routing.{name}", mock.Mock(side_effect=NotImplementedError(name)))
 

@@ -6,16 +6,12 @@ from moe.model import loss
 from tests.support import assert_close
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3)])
-def test_chunks_give_the_whole_loss_and_gradient(monkeypatch, device, dtype, tolerance, compiled):
+def test_chunks_give_the_whole_loss_and_gradient(monkeypatch, device, dtype, tolerance):
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 4 * 50)  # 21 rows, so the last chunk is short
     logits = (5 * torch.randn(3, 7, 50, device=device)).to(dtype).requires_grad_()
     targets, mask = torch.randint(50, (3, 7), device=device), torch.rand(3, 7, device=device) < 0.7
-    function = loss.cross_entropy_sum
-    total = (torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function)(
-        logits, targets, mask
-    )
+    total = loss.cross_entropy_sum(logits, targets, mask)
     (total / 3).backward()
 
     exact = logits.detach().double().requires_grad_()

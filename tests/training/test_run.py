@@ -168,12 +168,13 @@ def test_a_gpu_run_tracks_the_cpu(tmp_path, overrides):
 
 
 @pytest.mark.gpu
-def test_steps_that_do_not_log_never_wait_for_the_gpu(tmp_path, monkeypatch):
+@pytest.mark.parametrize("override", ["trainer.cuda_graph=false", "trainer.cuda_graph=true"])
+def test_steps_that_do_not_log_never_wait_for_the_gpu(tmp_path, monkeypatch, override):
     def arm(self, *_):
         torch.cuda.set_sync_debug_mode("error" if self.step in (2, 3) else "default")
 
     monkeypatch.setattr(module.LanguageModel, "on_train_batch_end", arm)
-    sizes = ["model.hidden=64", "model.expert_width=32", "data.micro_batch=4", "trainer.max_steps=5"]
+    sizes = ["model.hidden=64", "model.expert_width=32", "data.micro_batch=4", "trainer.max_steps=5", override]
     try:
         rows = train(tmp_path, *sizes, "trainer.accelerator=cuda", "backend=triton", "trainer.log_every=5")
     finally:

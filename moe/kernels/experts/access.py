@@ -82,13 +82,20 @@ def store_rows(
 
 @triton.jit
 def store_matrix(
-    target: tl.tensor, expert: int, top: int, column: int, height: int, width: int, tile: tl.tensor
+    target: tl.tensor, expert: int, top: int, column: int, height: int, width: int, tile: tl.tensor, ADD: tl.constexpr
 ) -> None:
-    """A tile of one matrix in [E, height, width]."""
+    """Writes or adds a tile of one matrix in [E, height, width]."""
     if isinstance(target, tl.tensor_descriptor):
-        target.store([expert, top, column], tile.to(target.dtype).reshape(1, tile.shape[0], tile.shape[1]))
+        block = tile.to(target.dtype).reshape(1, tile.shape[0], tile.shape[1])
+        if ADD:  # the copy engine adds. Nothing else touches this tile, so the sum is repeatable.
+            target.atomic_add([expert, top, column], block)
+        else:
+            target.store([expert, top, column], block)
     else:
-        store_rows(target + tl.cast(expert, tl.int64) * height * width, top, height - top, column, width, width, tile)
+        matrix = target + tl.cast(expert, tl.int64) * height * width
+        if ADD:
+            tile += load_rows(matrix, top, height - top, column, width, width, tile.shape[0], tile.shape[1])
+        store_rows(matrix, top, height - top, column, width, width, tile)
 
 
 @triton.jit

@@ -7,6 +7,8 @@ from torch import Tensor
 
 TILE_ROWS = 128  # a tile never spans two experts
 
+GradientSums = tuple[Tensor | None, Tensor | None]  # of `gate_up` and `down`: contiguous, of their dtype or fp32
+
 
 class Inputs(NamedTuple):
     """What takes a gradient. All but `weights` have one dtype."""

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from moe.kernels.experts import reductions, row_products
-from moe.kernels.experts.buffers import Form, Inputs, Schedule, dense, empty_gradient
+from moe.kernels.experts.buffers import Form, GradientSums, Inputs, Schedule, dense, empty_gradient
 from moe.kernels.experts.schedule import build_schedule
 from moe.kernels.experts.tiling import choose_tilings
 from moe.kernels.experts.weight_gradient import fill_weight_gradient
@@ -35,8 +35,9 @@ def run_backward(
     expert_ids: Tensor,
     form: Form,
     wanted: list[str],
+    sums: GradientSums = (None, None),
 ) -> dict[str, Tensor]:
-    """The gradients of the `wanted` fields of `inputs`."""
+    """The gradients of the `wanted` fields of `inputs`. Those of the two matrices are also added to any `sums`."""
     if len(pre_activation) == 0:
         return {name: empty_gradient(getattr(inputs, name)).zero_() for name in wanted}
     hidden, weights, gate_up, down, _, down_bias = _dense(inputs)
@@ -55,9 +56,14 @@ def run_backward(
         rows = row_products.project(grad_pre_activation, gate_up.mT, schedule, tilings.plain)
         reductions.fill_combined(result("hidden"), rows, schedule)
         del rows
+    gate_up_sum, down_sum = sums
+    if down_sum is not None:
+        fill_weight_gradient(down_sum, grad, weighted, schedule, tilings.down_gradient, add=True)
     if "down" in wanted:
         fill_weight_gradient(result("down"), grad, weighted, schedule, tilings.down_gradient)
     del weighted
+    if gate_up_sum is not None:
+        fill_weight_gradient(gate_up_sum.mT, hidden, grad_pre_activation, schedule, tilings.gate_up_gradient, add=True)
     if "gate_up" in wanted:
         fill_weight_gradient(result("gate_up").mT, hidden, grad_pre_activation, schedule, tilings.gate_up_gradient)
     if "weights" in wanted:

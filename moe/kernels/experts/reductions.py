@@ -7,6 +7,7 @@ from torch import Tensor
 from moe.kernels.experts.access import load_rows
 from moe.kernels.experts.buffers import Schedule
 from moe.kernels.experts.tiling import multiprocessors
+from moe.kernels.support import cdiv
 
 
 def fill_combined(
@@ -19,7 +20,7 @@ def fill_combined(
 ) -> None:
     """[T, H]: the sum over each token's `rows` [R, H] of (row + its expert's bias) * routing weight."""
     (num_tokens, top_k), width, columns = schedule.rows.shape, rows.shape[1], 512
-    _combine[(num_tokens * triton.cdiv(width, columns),)](
+    _combine[(num_tokens * cdiv(width, columns),)](
         result, rows, schedule.rows, weights, bias, expert_ids, width, top_k, columns, num_warps=2
     )
 
@@ -29,7 +30,7 @@ def fill_routing_gradient(
 ) -> None:
     """[T, K]: the sum of each slot's `terms` [R, any], plus <its token's `grad` [T, H], its expert's bias>."""
     num_slots, slots = result.numel(), 256 if bias is None else 16
-    _routing_gradient[(triton.cdiv(num_slots, slots),)](
+    _routing_gradient[(cdiv(num_slots, slots),)](
         result, terms, grad, bias, expert_ids, schedule.rows,
         num_slots, grad.shape[1], result.shape[1], terms.shape[1], slots,
     )  # fmt: skip
@@ -38,7 +39,7 @@ def fill_routing_gradient(
 def fill_bias_gradient(result: Tensor, source: Tensor, schedule: Schedule, weights: Tensor | None = None) -> None:
     """[E, N]: each expert's sum of rows [R, N] or, given the routing weights, its weighted sum of tokens [T, N]."""
     (num_experts, width), columns = result.shape, 128
-    _bias_gradient[(triton.cdiv(width, columns), num_experts)](
+    _bias_gradient[(cdiv(width, columns), num_experts)](
         result, source, weights, schedule.slots, schedule.tokens, schedule.runs, width, 64, columns
     )
 

@@ -20,6 +20,7 @@ from moe.kernels.experts.access import (
 from moe.kernels.experts.activation import activate
 from moe.kernels.experts.buffers import TILE_ROWS, Form, Schedule, is_transposed
 from moe.kernels.experts.tiling import Tiling, multiprocessors
+from moe.kernels.support import cdiv
 
 
 def project_up(
@@ -58,7 +59,7 @@ def back_through_activation(
     weight [R, I], and terms [R, column tiles] that sum to the routing weight's gradient.
     """
     num_rows, width = len(pre_activation), down.shape[2]
-    terms = weights.new_empty(num_rows, triton.cdiv(width, tiling.columns))
+    terms = weights.new_empty(num_rows, cdiv(width, tiling.columns))
     results = grad.new_empty(num_rows, 2 * width), grad.new_empty(num_rows, width), terms
     arguments = grad, schedule.tokens, schedule.slots, weights, pre_activation, *results, *form
     _launch(_back_through_activation, arguments, down.mT, schedule, tiling)
@@ -75,7 +76,7 @@ def _launch(
 ) -> None:
     _, outputs, inputs = weight.shape
     # Only the device knows how many tiles are in use. Programs that find none return at once.
-    programs = len(schedule.tiles) * triton.cdiv(outputs, tiling.columns)
+    programs = len(schedule.tiles) * cdiv(outputs, tiling.columns)
     if tiling.persistent:
         programs = min(programs, multiprocessors(weight.device))
     kernel[(programs,)](

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.kernels.experts.buffers import TILE_ROWS, Schedule
+from moe.kernels.support import cdiv
 
 _CHUNK = 128  # slots per program, which ranks them by comparing all pairs
 
@@ -13,7 +14,7 @@ _CHUNK = 128  # slots per program, which ranks them by comparing all pairs
 def build_schedule(expert_ids: Tensor, num_experts: int, schedule: Schedule) -> None:
     """Fills `schedule` from contiguous ids [T, K]."""
     num_slots, num_rows = expert_ids.numel(), len(schedule.slots)
-    chunks = triton.cdiv(num_slots, _CHUNK)
+    chunks = cdiv(num_slots, _CHUNK)
     # Expert-major, so that one running sum gives the row at which each chunk's share of each expert ends.
     counts = expert_ids.new_empty((num_experts + 1) * chunks, dtype=torch.int32)
     _count[(chunks,)](expert_ids, counts, num_slots, num_experts, _CHUNK)

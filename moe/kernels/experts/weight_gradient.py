@@ -7,26 +7,31 @@ from torch import Tensor
 from moe.kernels.experts.access import banded, load_rows, matrices_operand, rows_operand, store_matrix, strips
 from moe.kernels.experts.buffers import TILE_ROWS, Schedule, is_transposed
 from moe.kernels.experts.tiling import Tiling, multiprocessors
+from moe.kernels.support import cdiv
 
 
-def fill_weight_gradient(result: Tensor, tokens: Tensor, rows: Tensor, schedule: Schedule, tiling: Tiling) -> None:
+def fill_weight_gradient(
+    result: Tensor, tokens: Tensor, rows: Tensor, schedule: Schedule, tiling: Tiling, add: bool = False
+) -> None:
     """[E, M, N]: for each expert, the sum of the outer products of its `tokens` [T, M] with its `rows` [R, N].
 
     The gathered operand costs more to load, so it always takes the tile's short side. `result` may be transposed.
+    With `add`, it is a running sum, and may be wider than the operands.
     """
     num_experts, height, width = result.shape
+    strip = tiling.strip * tokens.element_size() // result.element_size()  # the same bytes of shared memory
     if transposed := is_transposed(result):
-        target = matrices_operand(result.mT, tiling.strip, TILE_ROWS, tiling.tma)
+        target = matrices_operand(result.mT, strip, TILE_ROWS, tiling.tma)
     else:
-        target = matrices_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
-    programs = triton.cdiv(height, TILE_ROWS) * triton.cdiv(width, tiling.columns)  # per expert
+        target = matrices_operand(result, TILE_ROWS, strip, tiling.tma)
+    programs = cdiv(height, TILE_ROWS) * cdiv(width, tiling.columns)  # per expert
     if tiling.persistent:
         # Up to four tiles each, while six waves of programs remain to even out the experts' loads.
         share = programs * num_experts // (6 * multiprocessors(result.device))
-        programs = triton.cdiv(programs, min(max(share, 1), 4))
+        programs = cdiv(programs, min(max(share, 1), 4))
     _sum_outer_products[(programs, num_experts)](
         target, tokens, rows_operand(rows, tiling.depth, tiling.columns, tiling.tma), schedule.tokens, schedule.runs,
-        height, width, TILE_ROWS, tiling.columns, tiling.depth, tiling.strip, transposed, tiling.persistent,
+        height, width, TILE_ROWS, tiling.columns, tiling.depth, strip, transposed, tiling.persistent, add,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
 
@@ -46,6 +51,7 @@ def _sum_outer_products(
     STRIP: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     PERSISTENT: tl.constexpr,
+    ADD: tl.constexpr,
 ) -> None:
     record = runs + 3 * tl.program_id(1)
     expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
@@ -67,6 +73,6 @@ def _sum_outer_products(
         parts = strips(total, STRIP)
         for i in tl.static_range(len(parts)):
             if TRANSPOSED:
-                store_matrix(result, expert, column + i * STRIP, top, WIDTH, HEIGHT, parts[i].T)
+                store_matrix(result, expert, column + i * STRIP, top, WIDTH, HEIGHT, parts[i].T, ADD)
             else:
-                store_matrix(result, expert, top, column + i * STRIP, HEIGHT, WIDTH, parts[i])
+                store_matrix(result, expert, top, column + i * STRIP, HEIGHT, WIDTH, parts[i], ADD)

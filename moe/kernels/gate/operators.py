@@ -5,33 +5,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe.kernels.support import needs_dispatch
 
-@torch.library.custom_op("moe::fused_gate", mutates_args=())
+
 def fused_gate(hidden: Tensor, weight: Tensor) -> Tensor:
     """bf16 `hidden` [T, H] and fp32 `weight` [E, H] -> fp32 logits [T, E]."""
+    return forward(hidden, weight) if needs_dispatch(hidden, weight) else _Undispatched.apply(hidden, weight)
+
+
+def _run_forward(hidden: Tensor, weight: Tensor) -> Tensor:
     logits = _empty_logits(hidden, weight)
-    if len(hidden):
-        from moe.kernels.gate.products import fill_logits, split_weight
+    if hidden.shape[0]:
+        import moe.kernels.gate.products as products
 
         with torch.cuda.device_of(hidden):
-            fill_logits(logits, hidden.contiguous(), split_weight(weight.contiguous()))
+            products.fill_logits(logits, hidden.contiguous(), products.split_weight(weight.contiguous()))
     return logits
 
 
-@torch.library.custom_op("moe::fused_gate_backward", mutates_args=())
-def backward(grad: Tensor, hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: bool) -> tuple[Tensor, Tensor]:
+def _run_backward(
+    grad: Tensor, hidden: Tensor, weight: Tensor, for_hidden: bool, for_weight: bool
+) -> tuple[Tensor, Tensor]:
     """The gradients of `hidden` and `weight`. One that is not asked for is empty."""
-    from moe.kernels.gate.products import fill_weight_gradient, split_grad, split_weight
+    import moe.kernels.gate.products as products
 
     grad_hidden, grad_weight = _empty_gradients(grad, hidden, weight, for_hidden, for_weight)
-    if not len(hidden):
+    if not hidden.shape[0]:
         return grad_hidden, grad_weight.zero_()
     with torch.cuda.device_of(hidden):
-        grad_terms = split_grad(grad.contiguous())
+        grad_terms = products.split_grad(grad.contiguous())
         if for_hidden:  # only 3E deep, and rounded to bf16 in the end, so truncation does not matter
-            torch.mm(grad_terms, split_weight(weight.contiguous()), out=grad_hidden)
+            torch.mm(grad_terms, products.split_weight(weight.contiguous()), out=grad_hidden)
         if for_weight:
-            fill_weight_gradient(grad_weight, hidden.contiguous(), grad_terms)
+            products.fill_weight_gradient(grad_weight, hidden.contiguous(), grad_terms)
     return grad_hidden, grad_weight
 
 
@@ -59,11 +65,25 @@ def _keep(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grads = backward(grad, *ctx.saved_tensors, *ctx.needs_input_grad)
+def _differentiate(ctx: Any, grad: Tensor, dispatch: bool = True) -> tuple[Tensor | None, ...]:
+    grads = (backward if dispatch else _run_backward)(grad, *ctx.saved_tensors, *ctx.needs_input_grad)
     return tuple(each if wanted else None for each, wanted in zip(grads, ctx.needs_input_grad, strict=True))
 
 
-fused_gate.register_fake(_empty_logits)
+forward = torch.library.custom_op("moe::fused_gate", _run_forward, mutates_args=())
+backward = torch.library.custom_op("moe::fused_gate_backward", _run_backward, mutates_args=())
+forward.register_fake(_empty_logits)
 backward.register_fake(_empty_gradients)
-fused_gate.register_autograd(_differentiate, setup_context=_keep)
+forward.register_autograd(_differentiate, setup_context=_keep)
+
+
+class _Undispatched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return _run_forward(hidden, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # The operator refuses a second derivative.
+        return _differentiate(ctx, grad, torch.is_grad_enabled() or torch.compiler.is_compiling())

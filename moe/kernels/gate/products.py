@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe.kernels.support import cdiv
+
 # Three stages of these tiles take at most 96 KiB of shared memory: two programs fit on Hopper, and one on any Ampere.
 _ROWS, _EXPERTS, _DEPTH, _STAGES = 128, 64, 64, 3
 _PROGRAMS = 256  # the weight's gradient splits its tokens to give a large GPU about this many
@@ -24,22 +26,22 @@ def split_grad(grad: Tensor) -> Tensor:
 def _split(matrix: Tensor, low_at: int) -> Tensor:
     rows, width = matrix.shape
     terms = matrix.new_empty((rows, 3 * width), dtype=torch.bfloat16)
-    _write_terms[(triton.cdiv(rows * width, _BLOCK),)](terms, matrix, rows, width, low_at, _BLOCK)
+    _write_terms[(cdiv(rows * width, _BLOCK),)](terms, matrix, rows, width, low_at, _BLOCK)
     return terms
 
 
 def fill_logits(logits: Tensor, hidden: Tensor, weight_terms: Tensor) -> None:
     (tokens, width), num_experts = hidden.shape, logits.shape[1]
-    _logits[(triton.cdiv(tokens, _ROWS) * triton.cdiv(num_experts, _EXPERTS),)](
+    _logits[(cdiv(tokens, _ROWS) * cdiv(num_experts, _EXPERTS),)](
         logits, hidden, weight_terms, tokens, width, num_experts, _ROWS, _EXPERTS, _DEPTH, num_stages=_STAGES
     )
 
 
 def fill_weight_gradient(result: Tensor, hidden: Tensor, grad_terms: Tensor) -> None:
     (tokens, width), num_experts = hidden.shape, result.shape[0]
-    tiles = triton.cdiv(width, _ROWS) * triton.cdiv(num_experts, _EXPERTS)
-    steps = triton.cdiv(tokens, _DEPTH * max(_PROGRAMS // tiles, 1))  # of each part
-    parts = hidden.new_empty((triton.cdiv(tokens, steps * _DEPTH), num_experts, width), dtype=torch.float32)
+    tiles = cdiv(width, _ROWS) * cdiv(num_experts, _EXPERTS)
+    steps = cdiv(tokens, _DEPTH * max(_PROGRAMS // tiles, 1))  # of each part
+    parts = hidden.new_empty((cdiv(tokens, steps * _DEPTH), num_experts, width), dtype=torch.float32)
     _weight_gradient[(tiles, len(parts))](
         parts, hidden, grad_terms, tokens, steps, width, num_experts, _ROWS, _EXPERTS, _DEPTH, num_stages=_STAGES
     )

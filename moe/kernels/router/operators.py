@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe.kernels.router.rule import Rule
+from moe.kernels.support import needs_dispatch
 
 
 def fused_routing(logits: Tensor, bias: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, ...]:
@@ -14,8 +15,7 @@ def fused_routing(logits: Tensor, bias: Tensor, mask: Tensor, rule: Rule) -> tup
     Returns the weights [T, K] (0 at padding) and the ids [T, K] (E at padding), then each sequence's counts [B, E] and
     its sums of normalised scores [B, E], of logsumexp squared [B], of top scores [B] and of tokens [B].
     """
-    # Dispatching two operators costs the host about as long as the kernels take, and only a tracer needs it.
-    if torch.compiler.is_compiling() or type(logits) is not Tensor:
+    if needs_dispatch(logits):
         return forward(logits, bias, mask, *rule)
     return _Undispatched.apply(logits, bias, mask, rule)
 

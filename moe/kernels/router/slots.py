@@ -14,6 +14,7 @@ from moe.kernels.router.scores import (
     unscaled_weights,
 )
 from moe.kernels.router.selection import expert_places, ranked_groups, select, slot_places, token_layout
+from moe.kernels.support import cdiv
 
 _CHUNK = 16  # tokens per program, all of one sequence
 _SUM_ROWS, _SUM_COLUMNS = 256, 16
@@ -23,7 +24,7 @@ def fill_routing(results: tuple[Tensor, ...], logits: Tensor, bias: Tensor, mask
     """`results` is the weights, the ids and the five statistics."""
     (batch, length), num_experts, groups = mask.shape, logits.shape[1], ranked_groups(rule)
     rows, places, warps = token_layout(num_experts, groups)
-    chunks = -(-length // _CHUNK)  # triton.cdiv takes microseconds, and the host's time is most of this router's
+    chunks = cdiv(length, _CHUNK)
     # Each chunk's counts [E], score sums [E], z sum, top score sum and tokens. Such small counts are exact in fp32.
     width = 2 * num_experts + 3
     partial = logits.new_empty((batch * chunks, width))
@@ -34,7 +35,7 @@ def fill_routing(results: tuple[Tensor, ...], logits: Tensor, bias: Tensor, mask
         rule.score, rule.renormalize, rows, places, slot_places(rule.k), _CHUNK,
         num_warps=warps, enable_fp_fusion=False,
     )  # fmt: skip
-    _sum_chunks[(batch, -(-width // _SUM_COLUMNS))](partial, *results[2:], chunks, num_experts, _SUM_ROWS, _SUM_COLUMNS)
+    _sum_chunks[(batch, cdiv(width, _SUM_COLUMNS))](partial, *results[2:], chunks, num_experts, _SUM_ROWS, _SUM_COLUMNS)
 
 
 def fill_gradient(

@@ -15,6 +15,7 @@ class Activations:
         self.tokens = micro_tokens(config)
         self.item = DTYPES[config.trainer.precision].itemsize
         self.on_cpu = config.trainer.accelerator == "cpu"
+        self.fused = config.trainer.accelerator == "cuda" and config.backend.name != "reference"  # router and loss
         self.stream = self.tokens * self.model.hidden * self.item  # one copy of the hidden states
 
     def block(self, is_sparse: bool) -> float:
@@ -54,7 +55,7 @@ class Activations:
 
     def _moe(self) -> float:
         config, hidden, width = self.config, self.model.hidden, self.model.expert_width
-        if config.trainer.accelerator == "cuda" and config.backend.name != "reference":  # fused: the fp32 logits
+        if self.fused:  # the fp32 logits
             router = self.tokens * 4 * config.moe.num_experts
         else:  # in fp32: the gate's input, then logits, log-scores and scores
             router = self.tokens * 4 * (hidden * (self.item != 4) + 3 * config.moe.num_experts)

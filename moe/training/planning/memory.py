@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from moe.config.schema import Config
 from moe.model.decoder import Decoder
 from moe.model.loss import CHUNK_LOGITS
+from moe.training.hardware import keeps_working_weights
 from moe.training.optim import muon_parts
 from moe.training.planning.activations import Activations
 
@@ -33,11 +34,16 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
     kept = [saved.block(block.is_sparse) for block in blocks]
     recompute = config.model.recompute
 
-    # Unsharded, the bf16 casts of the weights are saved for backward. FSDP2 gathers them anew, one block ahead.
-    cast = 0 if layout.sharded or saved.item == 4 else saved.item
+    # Unsharded, the weights' bf16 casts are kept, or saved for backward. FSDP2 gathers them anew, one block ahead.
+    working = keeps_working_weights(config)
+    kept_copies = weights / 2 * working
+    all_gradients = weights / 2 if working and config.trainer.grad_precision == "bf16" else weights
+    cast = 0 if layout.sharded or working or saved.item == 4 else saved.item
     gathered = saved.item * (1 + config.parallel.prefetch) * max(sizes) if layout.sharded else 0
     if layout.sharded:  # a unit's whole gradient, and its fp32 copy that is being reduced
         in_flight = (saved.item + 4) * max(*sizes, head)
+    elif working:  # the experts' kernels add to the sums, and any other gradient lives until it is added
+        in_flight = 2 * max(each.numel() for name, each in decoder.named_parameters() if not _is_routed(name))
     else:  # one parameter's gradient, until it is cast or added to the sum
         in_flight = (cast + 4 * accumulates) * max(each.numel() for each in decoder.parameters())
 
@@ -46,18 +52,21 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
             "weights": weights,
             "gradients": gradients,
             "optimizer state": optimizer,
-            "gathered weights" if layout.sharded else "bf16 weights": copies,
+            "gathered weights" if layout.sharded else "bf16 weights": copies + kept_copies,
             "activations": activations,
             "logits": logits,
             "workspace": work,
         }
-        return Memory(name, parts, 2 * weights + optimizer)
+        return Memory(name, parts, weights + kept_copies + all_gradients + optimizer)
 
-    earlier_gradients = weights * accumulates
+    earlier_gradients = all_gradients * (accumulates or working)
     all_kept = saved.stream * len(blocks) if recompute else sum(kept)
     all_casts = 0 if recompute else cast * sum(sizes)
     logits = saved.tokens * decoder.lm_head.out_features
-    chunk = min(logits, CHUNK_LOGITS) * (4 if saved.item == 4 else 8)  # its probabilities, and any fp32 copy
+    if saved.fused:  # the logits turn into their gradient, from which the head's comes
+        logit_copies, loss_work = 1, saved.item * head + saved.stream
+    else:  # a chunk's probabilities, and any fp32 copy
+        logit_copies, loss_work = 2, min(logits, CHUNK_LOGITS) * (4 if saved.item == 4 else 8)
     block_work = in_flight + saved.expert_workspace()
     moments = [
         moment(
@@ -65,8 +74,8 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
             earlier_gradients,
             all_casts + (saved.item * head + gathered / 2 if layout.sharded else cast * head),
             all_kept + saved.normed(config.model.hidden),
-            2 * saved.item * logits,  # and their gradient
-            chunk,
+            logit_copies * saved.item * logits,
+            loss_work,
         ),
         moment(
             "the backward pass of the last block",
@@ -76,8 +85,8 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
             0,
             block_work,
         ),
-        moment("the backward pass of the first block", weights, gathered, kept[0], 0, block_work),
-        moment("the optimizer's step", weights, 0, 0, 0, muon_workspace),
+        moment("the backward pass of the first block", all_gradients, gathered, kept[0], 0, block_work),
+        moment("the optimizer's step", all_gradients, 0, 0, 0, muon_workspace),
     ]
     return max(moments, key=lambda each: each.total)
 

@@ -1,0 +1,41 @@
+"""Where Triton's kernels run, and the arithmetic of their launches. It does not import Triton."""
+
+import functools
+import importlib.util
+
+import torch
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on `device`, as words that follow "it"; None if they can."""
+    need = "needs an NVIDIA GPU of compute capability 8.0 or later (Ampere: A100, RTX 30)"
+    if device.type != "cuda" or torch.version.hip:
+        return f"{need}, and this run is on {'an AMD GPU' if device.type == 'cuda' else f'the {device.type.upper()}'}."
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"{need}, and {torch.cuda.get_device_name(device)} has {major}.{minor}."
+    if not _has_triton():
+        return "needs Triton, which is not installed. PyTorch's CUDA build for Linux brings it."
+    return None
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    return triton_obstacle(device) is None
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def needs_dispatch(*tensors: torch.Tensor) -> bool:
+    """Dispatching an operator costs the host as long as a short kernel takes, and only a tracer needs it."""
+    return torch.compiler.is_compiling() or any(type(each) not in _PLAIN for each in tensors)
+
+
+def cdiv(size: int, tile: int) -> int:
+    """`triton.cdiv` takes microseconds on the host, which the short kernels cannot hide."""
+    return -(-size // tile)

@@ -1,0 +1,140 @@
+"""The loss, the optimizer and the experts' running sums, in Triton's interpreter and on a GPU."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from moe.experts.backend import load_backend
+from moe.kernels.experts import operators
+from moe.kernels.experts.buffers import Inputs
+from moe.model.loss import cross_entropy_sum
+from moe.training.optim import guard_within_step
+from moe.training.working_weights import CopyingAdamW
+from tests.experts.cases import apply_backend, make_problem, solve
+from tests.kernels.interpreter import fusing_on_cpu
+from tests.support import assert_close
+
+
+@pytest.fixture
+def run(device, request):
+    if device.type == "cuda":
+        return lambda check, *arguments: check(device, *arguments)
+    interpreted = request.getfixturevalue("interpreted")
+    return lambda check, *arguments: interpreted(fusing_on_cpu, functools.partial(check, device, *arguments))
+
+
+def _check_loss(device, vocabulary, dtype, tolerance):
+    logits = (5 * torch.randn(2, 3, vocabulary, device=device) + 80).to(dtype)
+    logits[0, 0, : vocabulary - 2] = -math.inf
+    targets = torch.randint(vocabulary, (2, 4), device=device)[:, 1:]
+    targets[0, 0] = vocabulary - 1
+    mask = torch.tensor([[True, True, True], [True, True, False]], device=device)
+    exact, leaf = logits.double().requires_grad_(), logits.requires_grad_()
+    total = cross_entropy_sum(leaf.clone(), targets, mask, fuse=True)
+    expected = F.cross_entropy(exact[mask], targets[mask], reduction="sum")
+    (total / 3 + expected / 3).backward()
+    assert_close(total, expected, 1e-6)
+    assert_close(leaf.grad, exact.grad, tolerance)
+    assert not leaf.grad[~mask].any()
+
+
+@pytest.mark.parametrize("vocabulary", [7, 9001])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3)])
+def test_the_loss_equals_fp64(run, vocabulary, dtype, tolerance):
+    run(_check_loss, vocabulary, dtype, tolerance)
+
+
+def _check_loss_faults(device):
+    logits, targets = torch.randn(1, 1, 9, device=device), torch.zeros(1, 1, dtype=torch.long, device=device)
+    mask = targets == 0
+    assert cross_entropy_sum(logits, targets + 9, mask, fuse=True).isnan()
+    assert cross_entropy_sum(F.pad(logits, (0, 1), value=math.nan), targets, mask, fuse=True).isnan()
+    total = cross_entropy_sum(logits.requires_grad_().clone(), targets, mask, fuse=True)
+    total.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
+def test_the_loss_hides_no_fault(run):
+    run(_check_loss_faults)
+
+
+def _check_adamw(device, grad_dtype):
+    def groups(weights):
+        return [{"params": weights[:2], "weight_decay": 0.1}, {"params": weights[2:], "weight_decay": 0.0}]
+
+    start = [0.02 * torch.randn(shape, device=device) for shape in ((3, 700), (1,), (33,))]
+    ours, exact = [each.clone() for each in start], [each.double() for each in start]
+    copies = {each: each.bfloat16() for each in ours[:2]}
+    settings = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-6}
+    optimizer, oracle = CopyingAdamW(groups(ours), copies, **settings), torch.optim.AdamW(groups(exact), **settings)
+    for divisor in (1.0, 3.0, math.nan, 1.5):
+        for weight, other in zip(ours, exact, strict=True):
+            weight.grad_dtype = grad_dtype
+            weight.grad = (1e-5 * torch.randn_like(weight)).to(grad_dtype)
+            other.grad = weight.grad.double() / divisor
+        given = torch.tensor(divisor, device=device)
+        assert guard_within_step(optimizer, given, given.isnan())
+        optimizer.step()
+        if not math.isnan(divisor):
+            oracle.step()
+    for first, weight, other in zip(start, ours, exact, strict=True):
+        assert_close(weight - first, other - first)
+        assert_close(optimizer.state[weight], oracle.state[other])
+    assert all(torch.equal(copy, weight.bfloat16()) for weight, copy in copies.items())
+
+
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_adamw_equals_pytorchs_in_fp64(run, grad_dtype):
+    run(_check_adamw, grad_dtype)
+
+
+def _make_sums(device, sum_dtype, width):
+    sizes = {"tokens": 3000, "hidden": 528, "width": width} if device.type == "cuda" else {"tokens": 9, "hidden": 16}
+    problem = make_problem(**sizes, experts=4, k=2, sentinels=0.2, device=device).to(device, torch.bfloat16)
+    problem.ids[problem.ids == 1] = 4  # an idle expert's sum must stay as it is
+    return problem, {name: torch.randn_like(problem.tensors[name], dtype=sum_dtype) for name in ("gate_up", "down")}
+
+
+def _check_sums(device, sum_dtype, compiler, width=400):
+    problem, sums = _make_sums(device, sum_dtype, width)
+    before = {name: total.double() for name, total in sums.items()}
+    apply = torch.compile(apply_backend, fullgraph=True, backend=compiler) if compiler else apply_backend
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in problem.tensors.items()}
+    for _ in range(2):
+        apply(load_backend("triton"), problem, leaves, gradient_sums=tuple(sums.values())).backward(problem.upstream)
+
+    expected = solve(load_backend("reference"), problem.to(device, torch.float64))
+    added = {name: sums[name] - before[name] if name in sums else leaf.grad for name, leaf in leaves.items()}
+    assert_close(added, {name: 2 * expected[name] for name in leaves}, 1e-2)
+    assert all(leaves[name].grad is None and not added[name][1].any() for name in sums)
+
+
+@pytest.mark.parametrize("compiler", [None, "inductor"])
+@pytest.mark.parametrize("sum_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_experts_add_to_running_sums(run, device, sum_dtype, compiler):
+    run(_check_sums, sum_dtype, "aot_eager" if compiler and device.type == "cpu" else compiler)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sum_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_narrow_experts_add_to_running_sums(sum_dtype):
+    _check_sums(torch.device("cuda"), sum_dtype, None, width=336)
+
+
+def _check_operator(device):
+    problem, sums = _make_sums(device, torch.float32, 400)
+    inputs, form = Inputs(**problem.tensors), ("swiglu", None, False)
+    _, pre_activation, *schedule = operators.forward(*inputs, problem.ids, *form, None)
+    wanted = [True, True, False, True, False, False]
+    arguments = sums["gate_up"], None, problem.upstream, *inputs, problem.ids, pre_activation, schedule, *form, wanted
+    torch.library.opcheck(operators.backward_into, arguments)
+    with pytest.raises(ValueError, match="A gradient's sum must be"):
+        operators.forward(*inputs, problem.ids, *form, None, sums["down"], sums["gate_up"])
+
+
+def test_opcheck_of_the_running_sums(run):
+    run(_check_operator)
