@@ -4,6 +4,8 @@ Each result is first checked against `reference`. The backends then take turns, 
 """
 
 import argparse
+import functools
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
@@ -11,10 +13,11 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
+from benchmarking import Work, print_kernels, time_in_turns, tuned_sonicmoe
 from torch import Tensor
 
 from moe.experts.activations import Activation
-from moe.experts.backend import Workload, load_backend, run_experts
+from moe.experts.backend import load_backend, run_experts
 from moe.experts.weights import ExpertWeights
 
 SHAPES = {  # T, H, I, E, K
@@ -57,6 +60,8 @@ def make_problem(shape: tuple[int, ...], skew: float) -> Problem:
 
 
 def make_forward(contender: str) -> Forward:
+    if contender == "sonicmoe":
+        return tuned_sonicmoe
     name, _, compiled = contender.partition("+")
     backend = load_backend(name)
 
@@ -81,25 +86,6 @@ def kept_for_backward(problem: Problem, forward: Forward) -> int:
     return torch.cuda.memory_allocated() - before - output.nbytes
 
 
-def milliseconds(problem: Problem, forward: Forward, calls: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    problem.step(forward)  # fills the queue, as the layers before it would
-    start.record()
-    for _ in range(calls):
-        problem.step(forward)
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / calls
-
-
-def print_profile(problem: Problem, forward: Forward) -> None:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        problem.step(forward)
-        torch.cuda.synchronize()
-    kernels = [event for event in profile.events() if event.device_time_total > 20]
-    print("    " + ", ".join(f"{event.name[:24]} {event.device_time_total / 1000:.2f}" for event in kernels))
-
-
 def compare(shape: str, routing: str, forwards: dict[str, Forward], options: argparse.Namespace) -> dict[str, float]:
     """Prints a row for each contender, and returns their times."""
     tokens, hidden, width, experts, k = SHAPES[shape]
@@ -119,17 +105,14 @@ def compare(shape: str, routing: str, forwards: dict[str, Forward], options: arg
         notes[name] = f"kept {kept:5.0f} MiB  error {error:.1e}  first call {first_call:4.1f} s"
     del expected
 
-    samples: dict[str, list[float]] = {name: [] for name in forwards}
-    for turn in range(options.rounds):
-        for name in list(forwards)[:: -1 if turn % 2 else 1]:
-            samples[name].append(milliseconds(problem, forwards[name], options.calls))
-    times = {name: statistics.median(each) for name, each in samples.items()}
-    for name, each in samples.items():
-        rate = 18 * tokens * k * hidden * width / times[name] / 1e9
-        print(f"  {name:19}{times[name]:6.2f} ms ({min(each):.2f}-{max(each):.2f}) {rate:4.0f} TFLOP/s  {notes[name]}")
-        if name == options.profile:
-            print_profile(problem, forwards[name])
-    return times
+    steps: dict[str, Work] = {name: functools.partial(problem.step, forward) for name, forward in forwards.items()}
+    times = time_in_turns(steps, options.rounds, options.calls)
+    for name, (median, least, most) in times.items():
+        rate = 18 * tokens * k * hidden * width / median / 1e9
+        print(f"  {name:19}{median:6.2f} ms ({least:.2f}-{most:.2f}) {rate:4.0f} TFLOP/s  {notes[name]}", flush=True)
+        if name in options.profile:
+            print_kernels(steps[name])
+    return {name: timing.median for name, timing in times.items()}
 
 
 def main() -> None:
@@ -139,21 +122,19 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=5, help="turns per backend; the median is reported")
     parser.add_argument("--calls", type=int, default=5, help="calls queued in each turn")
-    parser.add_argument("--profile", choices=CONTENDERS, help="also print this backend's kernels, in ms")
+    parser.add_argument("--profile", nargs="+", choices=CONTENDERS, default=[], help="also print their kernels, in us")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA GPU.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}, bf16")
 
+    if "sonicmoe" in options.backends and not importlib.util.find_spec("sonicmoe"):
+        print("Leaving out sonicmoe: the package is not installed.")
+        options.backends.remove("sonicmoe")
+
     speedups: dict[str, dict[str, float]] = {routing: {} for routing in options.routings}
     for shape in options.shapes:
-        workload = Workload(torch.device("cuda"), torch.bfloat16, Activation(), *SHAPES[shape][1:3])
-        forwards = {}
-        for name in options.backends:
-            if obstacle := load_backend(name.partition("+")[0]).obstacle(workload):
-                print(f"Leaving out {name}: it {obstacle}")
-            else:
-                forwards[name] = make_forward(name)
+        forwards = {name: make_forward(name) for name in options.backends}
         for routing in options.routings:
             times = compare(shape, routing, forwards, options)
             if (ours := times.pop("triton", None)) and times:

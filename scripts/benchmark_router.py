@@ -1,17 +1,18 @@
 """Times the router and the gate, forward and backward, against PyTorch: python scripts/benchmark_router.py
 
-Each result is first checked, the router's against plain PyTorch and the gate's against fp64. The contenders then take
-turns, so that they meet the same clocks. The times include the host's work wherever the GPU has to wait for it.
+Each result is first checked, the router's against plain PyTorch and the gate's against fp64. Each is timed twice: launched
+from Python, which includes the host's work wherever the GPU has to wait for it, and replayed as a CUDA graph.
 """
 
 import argparse
-import statistics
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
+from benchmarking import Work, graphed, print_kernels, time_in_turns
 from torch import Tensor
 
 from moe import RouterConfig, TopKConfig
@@ -79,25 +80,6 @@ def checked_errors(name: str, actual: tuple[Tensor, ...], expected: tuple[Tensor
     return errors
 
 
-def microseconds(problem: Problem, forward: Forward, calls: int) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    problem.step(forward)
-    start.record()
-    for _ in range(calls):
-        problem.step(forward)
-    end.record()
-    end.synchronize()
-    return 1000 * start.elapsed_time(end) / calls
-
-
-def print_profile(problem: Problem, forward: Forward) -> None:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        problem.step(forward)
-        torch.cuda.synchronize()
-    kernels = [event for event in profile.events() if event.device_time_total > 0]
-    print("    " + ", ".join(f"{event.name[:24]} {event.device_time_total:.0f}" for event in kernels), flush=True)
-
-
 def compare(
     problem: Problem, forwards: dict[str, Forward], check: Callable[[str, Forward], str], options: argparse.Namespace
 ) -> None:
@@ -106,16 +88,15 @@ def compare(
         note = check(name, forward)
         print(f"  {name:16}{note}  checked in {time.perf_counter() - start:.1f} s", flush=True)
 
-    samples: dict[str, list[float]] = {name: [] for name in forwards}
-    for turn in range(options.rounds):
-        for name in list(forwards)[:: -1 if turn % 2 else 1]:
-            samples[name].append(microseconds(problem, forwards[name], options.calls))
-    times = {name: statistics.median(each) for name, each in samples.items()}
-    for name, each in samples.items():
-        ratio = f"  {times[name] / times['fused']:.2f}x fused's" if "fused" in times and name != "fused" else ""
-        print(f"  {name:16}{times[name]:6.0f} us ({min(each):.0f}-{max(each):.0f}){ratio}", flush=True)
-    if options.profile in forwards:
-        print_profile(problem, forwards[options.profile])
+    steps: dict[str, Work] = {name: functools.partial(problem.step, forward) for name, forward in forwards.items()}
+    for mode, works in (("launched", steps), ("as a graph", {name: graphed(step) for name, step in steps.items()})):
+        times = time_in_turns(works, options.rounds, options.calls)
+        for name, timing in times.items():
+            ratio = f"  {timing.median / times['fused'].median:.2f}x fused's" if "fused" in times else ""
+            figures = "{:6.0f} us ({:.0f}-{:.0f})".format(*(1000 * each for each in timing))
+            print(f"  {mode:12}{name:16}{figures}{ratio}", flush=True)
+    if options.profile in steps:
+        print_kernels(steps[options.profile])
 
 
 def compare_routers(shape: str, routing: str, forwards: dict[str, Forward], options: argparse.Namespace) -> None:
@@ -168,6 +149,8 @@ def main() -> None:
         raise SystemExit("This benchmark needs a CUDA GPU.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}", flush=True)
 
+    # A model hands over to autograd's thread once for all its layers. Here that would be charged to every call.
+    torch.autograd.set_multithreading_enabled(False)
     for shape in options.shapes:
         torch.manual_seed(0)
         torch.compiler.reset()

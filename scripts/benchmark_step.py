@@ -20,13 +20,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from benchmarking import tuned_sonicmoe
+from torch import Tensor
 
 from moe.commands.hydra_app import ROOT, compose
 from moe.config.schema import Config
 from moe.data.corpus import load_corpus
 from moe.data.stream import TokenStream
 from moe.interop.hub.families import write_config
-from moe.model.loss import cross_entropy_sum
 from moe.training.hardware import DTYPES, own_device, settle_device
 from moe.training.optim import learning_rate
 from moe.training.planning.plan import GIB, make_plan
@@ -54,45 +56,51 @@ def our_rows(overrides: list[str], steps: int) -> list[Row]:
         return [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]
 
 
+@torch.compiler.disable  # it cannot be traced
+def sonicmoe_experts(module: Any, hidden: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    return tuned_sonicmoe(expert_ids, hidden, weights, module.gate_up_proj, module.down_proj)
+
+
+@torch.compile
+def compiled_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+
 def build_peer(peer: str, config: Config) -> Any:
     import transformers
+    from transformers.integrations.moe import ExpertsInterface
 
-    from moe.interop.transformers import register
-
-    register()
+    ExpertsInterface.register("tuned_sonicmoe", sonicmoe_experts)
     settings = write_config(config) | {"max_position_embeddings": config.data.seq_len}
     with own_device(config):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**settings),
             dtype=DTYPES[config.trainer.precision],
-            experts_implementation="grouped_mm" if peer == "stock" else "moe_sonicmoe",
+            experts_implementation="grouped_mm" if peer == "stock" else "tuned_sonicmoe",
         )
     if peer == "sonicmoe":
         for layer in model.model.layers:
-            if experts := getattr(layer.mlp, "experts", None):  # compiled, our adapter would compute its forward twice
-                experts.forward = torch.compiler.disable(experts.forward)
             layer.compile()
     return model.train()
 
 
 def peer_rows(peer: str, config: Config) -> Iterator[Row]:
     device, model = own_device(config), build_peer(peer, config)
-    compiled_loss = torch.compile(cross_entropy_sum)
     weights = list(model.parameters())
     masters = [weight.detach().to(torch.float32, copy=True) for weight in weights]
     optimizer = torch.optim.AdamW(masters, betas=tuple(config.optim.betas), fused=True)
     tokens = config.data.global_batch * config.data.seq_len
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
 
     for step, batch in enumerate(TokenStream(load_corpus(config.data), config), 1):
+        if step == WARM_UP and device.type == "cuda":  # tuning's scratch memory is no part of a step
+            torch.cuda.reset_peak_memory_stats()
         started, total = time.perf_counter(), torch.zeros((), device=device)
-        for inputs, targets, mask in batch.to(device).split(config.micro_batch):
+        for inputs, targets, _ in batch.to(device).split(config.micro_batch):
             if peer == "stock":
                 labels = {"labels": targets, "shift_labels": targets, "num_items_in_batch": tokens}
                 loss = model(inputs, use_cache=False, **labels).loss
             else:
-                loss = compiled_loss(model(inputs, use_cache=False).logits, targets, mask) / tokens
+                loss = compiled_loss(model(inputs, use_cache=False).logits, targets) / tokens
             loss.backward()
             total += loss.detach()
         with torch.no_grad():

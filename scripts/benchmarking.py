@@ -1,0 +1,82 @@
+"""What the benchmarks share: timing in turns, and SonicMoE at its best."""
+
+import functools
+import importlib
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Work = Callable[[], object]
+
+
+class Timing(NamedTuple):
+    """Of one call, in milliseconds."""
+
+    median: float
+    least: float
+    most: float
+
+
+def time_in_turns(contenders: dict[str, Work], rounds: int, calls: int) -> dict[str, Timing]:
+    """They take turns of `calls` calls, so that they meet the same clocks."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            contenders[name]()  # fills the queue, as the layers before it would
+            start.record()
+            for _ in range(calls):
+                contenders[name]()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) / calls)
+    return {name: Timing(statistics.median(each), min(each), max(each)) for name, each in samples.items()}
+
+
+def graphed(work: Work) -> Work:
+    """The same kernels as a CUDA graph, which leaves the host out. `work` must have run before."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
+def print_kernels(work: Work) -> None:
+    """In microseconds."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_time_total > 0]
+    print("    " + ", ".join(f"{event.name[:24]} {event.device_time_total:.0f}" for event in kernels), flush=True)
+
+
+def tuned_sonicmoe(expert_ids: Tensor, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """The `sonicmoe` package itself, which tunes its products for each shape. `backend=sonicmoe` gives that up for a
+    quick start, and sorts for sentinels, so it must not have been loaded in this process.
+    """
+    function, swiglu = _load_sonicmoe()
+    tokens = _slot_tokens(*expert_ids.shape, hidden.device)
+    slots = weights.flatten(), tokens, expert_ids.flatten().int()
+    matrices = gate_up.permute(1, 2, 0), None, down.permute(1, 2, 0), None
+    return function(hidden, *slots, *matrices, len(gate_up), None, swiglu, concat_layout=True)[0]
+
+
+@functools.cache
+def _slot_tokens(tokens: int, k: int, device: torch.device) -> Tensor:
+    return torch.arange(tokens, device=device, dtype=torch.int32).repeat_interleave(k)
+
+
+@functools.cache
+def _load_sonicmoe() -> tuple[Callable[..., tuple[Tensor, Tensor]], object]:
+    package = importlib.import_module("sonicmoe")
+    # With all its tiles, this one memory-bound kernel tunes for more than four minutes.
+    tuner = package.functional.reduction_over_k_gather.token_gather_sum_kernel
+    tuner.configs = [
+        each
+        for each in tuner.configs
+        if each.kwargs["BLOCK_K"] in (1, 4, 8) and each.kwargs["BLOCK_H"] in (512, 1024) and each.num_warps == 4
+    ]
+    return package.moe_general_routing_inputs, package.enums.ActivationType.SWIGLU
