@@ -1,7 +1,7 @@
 """Times the router and the gate, forward and backward, against PyTorch: python scripts/benchmark_router.py
 
-Each result is first checked, the router's against plain PyTorch and the gate's against fp64. Each is timed twice: launched
-from Python, which includes the host's work wherever the GPU has to wait for it, and replayed as a CUDA graph.
+Each result is first checked, the router's against plain PyTorch and the gate's against fp64. Each is timed twice:
+launched from Python, which includes any wait for the host, and replayed as a CUDA graph.
 """
 
 import argparse
@@ -105,7 +105,7 @@ def compare_routers(shape: str, routing: str, forwards: dict[str, Forward], opti
     mask = torch.ones(batch, length, dtype=torch.bool, device=DEVICE)
     problem = Problem((logits,), (mask,), (draw(batch * length, topk.k), draw(batch, experts), 0.05 * draw(batch)))
     reference = make_router("pytorch", experts, topk)
-    *_, counts, ids = reference(logits, mask)
+    *_, counts, ids = reference(logits.detach(), mask)  # a living autograd graph would spoil the recording
     busiest = counts.sum(0).max().item() * experts / ids.numel()
     print(f"{shape} router, {len(ids)} x {experts}, {routing} (busiest expert {busiest:.1f}x the mean)", flush=True)
 
@@ -125,7 +125,7 @@ def compare_gates(shape: str, options: argparse.Namespace) -> None:
     print(f"{shape}, {tokens} x {width} x {experts}, bf16 input", flush=True)
     hidden, weight = draw(tokens, width).bfloat16(), torch.nn.Parameter(draw(experts, width) / width**0.5)
     grad = draw(tokens, experts)
-    exact = Problem((hidden.double().requires_grad_(), weight.double()), (), (grad.double(),))
+    exact = Problem((hidden.double().requires_grad_(), weight.detach().double().requires_grad_()), (), (grad.double(),))
     expected = exact.step(lambda hidden, weight: (hidden @ weight.T,))
     problem = Problem((hidden.requires_grad_(), weight), (), (grad,))
 

@@ -8,6 +8,8 @@ gradients beside fp32 master weights, and leave out the balancing.
 """
 
 import argparse
+import gc
+import importlib.util
 import json
 import statistics
 import subprocess
@@ -27,33 +29,38 @@ from torch import Tensor
 from moe.commands.hydra_app import ROOT, compose
 from moe.config.schema import Config
 from moe.data.corpus import load_corpus
-from moe.data.stream import TokenStream
+from moe.data.stream import Batch, TokenStream
 from moe.interop.hub.families import write_config
 from moe.training.hardware import DTYPES, own_device, settle_device
 from moe.training.optim import learning_rate
 from moe.training.planning.plan import GIB, make_plan
 
 PEERS = {"stock": "transformers, grouped_mm", "sonicmoe": "transformers, SonicMoE, compiled"}
-WARM_UP = 2  # steps: the first compiles, and the second is the first with the optimizer's state
+EVERY = 4  # steps in a row, within which nothing waits for the GPU. The first row compiles, and is not timed.
 
 Row = dict[str, float]  # named as in metrics.jsonl
 
 
-def our_rows(overrides: list[str], steps: int) -> list[Row]:
+def our_rows(overrides: list[str], rows: int) -> list[Row]:
     """Ends the run before its last step, which would validate and save."""
     with tempfile.TemporaryDirectory() as folder:
-        settings = ["logger=none", "trainer.log_every=1", "trainer.val_every=null", "trainer.checkpoint_every=null"]
+        settings = [
+            "logger=none",
+            f"trainer.log_every={EVERY}",
+            "trainer.val_every=null",
+            "trainer.checkpoint_every=null",
+        ]
         command = [sys.executable, str(ROOT / "train.py"), *overrides, *settings, f"hydra.run.dir={folder}"]
         metrics = Path(folder, "metrics.jsonl")
         with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
             try:
-                while not metrics.exists() or metrics.read_text().count("\n") < steps:
+                while not metrics.exists() or metrics.read_text().count("\n") < rows:
                     if run.poll() is not None:
-                        raise SystemExit(f"train.py ended before step {steps}.")
+                        raise SystemExit(f"train.py ended before step {rows * EVERY}.")
                     time.sleep(0.1)
             finally:
                 run.kill()
-        return [json.loads(line) for line in metrics.read_text().splitlines()[:steps]]
+        return [json.loads(line) for line in metrics.read_text().splitlines()[:rows]]
 
 
 @torch.compiler.disable  # it cannot be traced
@@ -91,10 +98,13 @@ def peer_rows(peer: str, config: Config) -> Iterator[Row]:
     optimizer = torch.optim.AdamW(masters, betas=tuple(config.optim.betas), fused=True)
     tokens = config.data.global_batch * config.data.seq_len
 
+    started = time.perf_counter()
     for step, batch in enumerate(TokenStream(load_corpus(config.data), config), 1):
-        if step == WARM_UP and device.type == "cuda":  # tuning's scratch memory is no part of a step
+        if step == EVERY and device.type == "cuda":  # tuning's scratch memory is no part of a step
             torch.cuda.reset_peak_memory_stats()
-        started, total = time.perf_counter(), torch.zeros((), device=device)
+        total = torch.zeros((), device=device)
+        if device.type == "cuda":
+            batch = Batch(*(field.pin_memory() for field in batch))
         for inputs, targets, _ in batch.to(device).split(config.micro_batch):
             if peer == "stock":
                 labels = {"labels": targets, "shift_labels": targets, "num_items_in_batch": tokens}
@@ -111,13 +121,15 @@ def peer_rows(peer: str, config: Config) -> Iterator[Row]:
             optimizer.step()
             optimizer.zero_grad()
             torch._foreach_copy_(weights, masters)
-        row = {"train/loss": total.item(), "perf/tokens_per_s": tokens / (time.perf_counter() - started)}
-        yield row | ({"perf/peak_memory_bytes": torch.cuda.max_memory_allocated()} if device.type == "cuda" else {})
+        if step % EVERY == 0:
+            row = {"train/loss": total.item(), "perf/tokens_per_s": EVERY * tokens / (time.perf_counter() - started)}
+            yield row | ({"perf/peak_memory_bytes": torch.cuda.max_memory_allocated()} if device.type == "cuda" else {})
+            started = time.perf_counter()
 
 
 def show(name: str, rows: list[Row]) -> float:
     """Prints a line, and returns the median speed."""
-    speeds, last = [row["perf/tokens_per_s"] for row in rows[WARM_UP:]], rows[-1]
+    speeds, last = [row["perf/tokens_per_s"] for row in rows[1:]], rows[-1]
     speed = statistics.median(speeds)
     figures = [f"{speed:,.0f} tokens/s ({min(speeds):,.0f}-{max(speeds):,.0f})"]
     figures += [f"peak {last[key] / GIB:.1f} GiB" for key in ["perf/peak_memory_bytes"] if key in last]
@@ -129,18 +141,21 @@ def show(name: str, rows: list[Row]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--steps", type=int, default=8, help=f"timed, after {WARM_UP} that are not")
+    parser.add_argument("--rows", type=int, default=4, help=f"timed, of {EVERY} steps each; the median is reported")
     options, overrides = parser.parse_known_args()
-    config, steps = settle_device(compose(overrides)), WARM_UP + options.steps
+    config, rows = settle_device(compose(overrides)), 1 + options.rows
     if config.model.vocab_size is None or config.layout.sharded:
         parser.error("choose a recipe for one device that sets model.vocab_size, such as recipe=glm45_2b.")
+    if "sonicmoe" in options.peers and not importlib.util.find_spec("sonicmoe"):
+        parser.error("the sonicmoe package is not installed. See docs/backends.md, or add --peers stock.")
 
     device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
     estimate = make_plan(config, config.model.vocab_size).memory.total
     print(f"{device}, torch {torch.__version__}, {' '.join(overrides)}; `moe plan` estimates {estimate / GIB:.1f} GiB")
-    ours = show("train.py", our_rows(overrides, steps))
+    ours = show("train.py", our_rows(overrides, rows))
     for peer in options.peers:
-        theirs = show(PEERS[peer], list(islice(peer_rows(peer, config), steps)))
+        gc.collect()  # or the last peer's model would count towards this one's memory
+        theirs = show(PEERS[peer], list(islice(peer_rows(peer, config), rows)))
         print(f"  train.py is {ours / theirs:.2f}x as fast")
 
 

@@ -39,7 +39,8 @@ def assert_close(actual, expected, tolerance=1e-5):
         actual, expected = {"value": actual}, {"value": expected}
     assert actual.keys() == expected.keys()
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+    beyond = {name: error for name, error in errors.items() if not error <= tolerance}
+    assert not beyond, beyond
 
 
 def train(folder, *overrides):

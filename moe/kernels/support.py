@@ -5,8 +5,6 @@ import importlib.util
 
 import torch
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
 
 def triton_obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, as words that follow "it"; None if they can."""
@@ -29,11 +27,6 @@ def runs_triton(device: torch.device) -> bool:
 @functools.cache
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
-
-
-def needs_dispatch(*tensors: torch.Tensor) -> bool:
-    """Dispatching an operator costs the host as long as a short kernel takes, and only a tracer needs it."""
-    return torch.compiler.is_compiling() or any(type(each) not in _PLAIN for each in tensors)
 
 
 def cdiv(size: int, tile: int) -> int:

@@ -96,7 +96,7 @@ class LanguageModel(LightningModule):
         return contextlib.nullcontext() if self.working is None else self.working.installed()
 
     def training_step(self, batch: Batch) -> None:
-        """With an optimizer that can skip a step, only steps that log, validate or save wait for the device."""
+        """On a GPU, only steps that log, validate or save wait for the device."""
         config, schedule, step = self.config, self.config.trainer, self.step + 1
         self._started = self._started or time.perf_counter()
         if self.working is None:

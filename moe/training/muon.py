@@ -45,6 +45,8 @@ class Muon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, dtype: torch.dtype) -> None:
         super().__init__(groups, {"lr": config.lr, "weight_decay": config.weight_decay, "parts": None})
         self.config, self.dtype = config, dtype
+        self.grad_scale: Tensor | None = None  # these two as fused AdamW takes them; see `guard_within_step`
+        self.found_inf: Tensor | None = None
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -71,14 +73,20 @@ class Muon(torch.optim.Optimizer):
         updates = transform(shards) if ranks is None else _on_whole_matrices(transform, shards, rows, ranks)
         # An orthogonal matrix has an RMS of 1 / sqrt(its longer side).
         step_size = group["lr"] * self.config.update_rms * math.sqrt(max(part))
+        decay = group["lr"] * group["weight_decay"]
+        if self.found_inf is not None:
+            decay = decay * (1 - self.found_inf)
+            updates.masked_fill_(self.found_inf.bool(), 0)
         for parameter, update in zip(batch, updates.reshape(directions.shape), strict=True):
-            to_local(parameter).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=step_size)
+            to_local(parameter).mul_(1 - decay).sub_(update, alpha=step_size)
 
     def _nesterov(self, parameter: Any) -> Tensor:
         state, beta = self.state[parameter], self.config.momentum
         if not state:
             state["momentum"] = torch.zeros_like(parameter)
         grad = to_local(parameter.grad)
+        if self.grad_scale is not None:
+            grad.div_(self.grad_scale)
         return grad.lerp(to_local(state["momentum"]).lerp_(grad, 1 - beta), beta)
 
     def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
@@ -95,6 +103,8 @@ class Muon(torch.optim.Optimizer):
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             fused=True,
+            grad_scale=self.grad_scale,
+            found_inf=self.found_inf,
             amsgrad=False,
             beta1=self.config.betas[0],
             beta2=self.config.betas[1],

@@ -35,9 +35,9 @@ def build_optimizer(
 def guard_within_step(optimizer: torch.optim.Optimizer, divisor: Tensor, skip: Tensor) -> bool:
     """Has the next step divide the gradients as it reads them, and do nothing if `skip`. False if it cannot.
 
-    Fused AdamW takes both as tensors, for loss scaling. That spares a pass over the gradients, and a host sync.
+    Fused AdamW takes both as tensors, for loss scaling, and so does our Muon. That spares a host sync.
     """
-    if not isinstance(optimizer, torch.optim.AdamW) or divisor.device.type not in ("cpu", "cuda"):
+    if divisor.device.type not in ("cpu", "cuda"):
         return False
     vars(optimizer).update(grad_scale=divisor, found_inf=skip.float())
     return True

@@ -127,16 +127,19 @@ def test_a_non_finite_step_reaches_neither_weights_nor_checkpoints(
 ):
     modules, forward = [], module.LanguageModel.forward
 
+    def remember(self, *_):
+        if self.step == 2:  # on the CPU, where Lightning leaves the model
+            modules.append((self, [tensor.to("cpu", copy=True) for tensor in self.state_dict().values()]))
+
     def poisoned(self, batch):
         loss, stats = forward(self, batch)
         if self.step == 2:
-            # On the CPU, where Lightning leaves the model.
-            modules.append((self, [tensor.to("cpu", copy=True) for tensor in self.state_dict().values()]))
             loss.register_hook(lambda grad: grad * (math.nan if broken == "train/grad_norm" else 1))
             loss = loss + (math.inf if broken == "train/loss" else 0)
         return loss, stats
 
     monkeypatch.setattr(module.LanguageModel, "forward", poisoned)
+    monkeypatch.setattr(module.LanguageModel, "on_train_batch_start", remember)
     with pytest.raises(SystemExit, match=f"diverged at step 3: {broken} is"):
         train(tmp_path, "trainer.checkpoint_every=2", f"trainer.accelerator={device}", *overrides.split())
     ((model, before),) = modules
@@ -168,7 +171,7 @@ def test_a_gpu_run_tracks_the_cpu(tmp_path, overrides):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("override", ["trainer.cuda_graph=false", "trainer.cuda_graph=true"])
+@pytest.mark.parametrize("override", ["trainer.cuda_graph=false", "trainer.cuda_graph=true", "optim=muon"])
 def test_steps_that_do_not_log_never_wait_for_the_gpu(tmp_path, monkeypatch, override):
     def arm(self, *_):
         torch.cuda.set_sync_debug_mode("error" if self.step in (2, 3) else "default")

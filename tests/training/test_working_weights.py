@@ -95,10 +95,11 @@ def test_a_run_that_cannot_have_the_speed_ups_says_so(tmp_path, capsys):
     ],
 )
 def test_the_fastest_step_tracks_the_reference(tmp_path, overrides):
-    settings = [*GPU.split(), "trainer.max_steps=8", "optim.lr=0.01", *overrides.split()]
+    # At ten times this rate the gradient spikes, and one rerouted token then changes its norm by a quarter.
+    settings = [*GPU.split(), "trainer.max_steps=8", "optim.lr=0.001", *overrides.split()]
     rows = train(tmp_path / "fast", *settings, *FAST.split())
     expected = train(tmp_path / "plain", *settings, "backend=reference", "model.compile=false")
-    assert_close(curves(rows), curves(expected), 2e-2)
+    assert_close(curves(rows), curves(expected), 1e-2)
     assert_close(rows[-1]["val/loss"], expected[-1]["val/loss"], 5e-3)
 
 

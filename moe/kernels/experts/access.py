@@ -22,7 +22,7 @@ def _aligned(tensor: Tensor) -> bool:
 
 
 def rows_operand(rows: Tensor, height: int, width: int, tma: bool) -> Operand:
-    """[R, N], for `load_rows` in tiles of [height, width]."""
+    """[R, N], for `load_rows` or `store_rows` in tiles of [height, width]."""
     return create_ragged_descriptor(rows, [height, width]) if tma and _aligned(rows) else rows
 
 
@@ -75,9 +75,13 @@ def load_rows(
 def store_rows(
     target: tl.tensor, first: int, count: int, column: int, width: int, stride: int, tile: tl.tensor
 ) -> None:
-    rows, columns = tl.arange(0, tile.shape[0])[:, None], column + tl.arange(0, tile.shape[1])[None, :]
-    corner = target + tl.cast(first, tl.int64) * stride
-    tl.store(corner + (rows * stride + columns), tile, (rows < count) & (columns < width))
+    if isinstance(target, tl.tensor_descriptor):
+        base, end, row = to_ragged_indices(first, count, 0)
+        target.store([base, end, row, column], tile.to(target.dtype).reshape(1, 1, tile.shape[0], tile.shape[1]))
+    else:
+        rows, columns = tl.arange(0, tile.shape[0])[:, None], column + tl.arange(0, tile.shape[1])[None, :]
+        corner = target + tl.cast(first, tl.int64) * stride
+        tl.store(corner + (rows * stride + columns), tile, (rows < count) & (columns < width))
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe.kernels.experts.buffers import Form, GradientSums, Inputs, Schedule, empty_gradient, empty_schedule
+from moe.kernels.shortcut import with_shortcut
 
 
 def fused_experts(
@@ -17,11 +18,10 @@ def fused_experts(
     An id outside [0, E) is a sentinel. `max_slots` bounds the number of other slots; any beyond it are dropped.
     Backward adds a matrix's gradient to its running sum in `sums`, if it has one, and does not return it.
     """
-    return forward(*inputs, expert_ids, *form, max_slots, *sums)[0]
+    return _call(*inputs, expert_ids, *form, max_slots, *sums)[0]
 
 
-@torch.library.custom_op("moe::fused_experts", mutates_args=())
-def forward(
+def _run_forward(
     hidden: Tensor,
     weights: Tensor,
     gate_up: Tensor,
@@ -48,8 +48,7 @@ def forward(
     return output, pre_activation, *schedule
 
 
-@torch.library.custom_op("moe::fused_experts_backward", mutates_args=())
-def backward(
+def _run_backward(
     grad: Tensor,
     hidden: Tensor,
     weights: Tensor,
@@ -127,14 +126,12 @@ def _empty_results(
     return hidden.new_empty(hidden.shape), hidden.new_empty(schedule.slots.shape[0], gate_up.shape[1]), schedule
 
 
-@forward.register_fake
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     hidden, _, gate_up, _, _, _, expert_ids, *_, max_slots = arguments[:11]
     output, pre_activation, schedule = _empty_results(hidden, gate_up, expert_ids, max_slots)
     return output, pre_activation, *schedule
 
 
-@backward.register_fake
 def _fake_backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
     return [empty_gradient(tensor) for tensor, want in zip(arguments[:6], arguments[-1], strict=True) if want]
 
@@ -152,18 +149,23 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.set_materialize_grads(False)  # or autograd would fill an [R, 2I] gradient with zeros
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, *_: None, dispatch: bool = True) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:6])
     arguments = grad, *saved[:8], list(saved[8:]), *ctx.form
     sums = [total if want else None for total, want in zip(ctx.sums, wanted[2:4], strict=True)]
     if all(total is None for total in sums):
-        grads = iter(backward(*arguments, wanted))
+        run: Any = backward if dispatch else _run_backward
+        grads = iter(run(*arguments, wanted))
     else:
         wanted[2:4] = (want and total is None for total, want in zip(sums, wanted[2:4], strict=True))
         grads = itertools.compress(backward_into(*sums, *arguments, wanted), wanted)
     return *(next(grads) if want else None for want in wanted), *(None for _ in ctx.needs_input_grad[6:])
 
 
-forward.register_autograd(_differentiate, setup_context=_keep)
+forward = torch.library.custom_op("moe::fused_experts", _run_forward, mutates_args=())
+backward = torch.library.custom_op("moe::fused_experts_backward", _run_backward, mutates_args=())
+forward.register_fake(_fake_forward)
+backward.register_fake(_fake_backward)
+_call = with_shortcut(forward, _run_forward, _keep, _differentiate)

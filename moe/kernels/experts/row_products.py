@@ -42,7 +42,8 @@ def project_up(
 def project(rows: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling) -> Tensor:
     """[R, in] by [E, out, in] -> [R, out]"""
     result = rows.new_empty(len(rows), weight.shape[1])
-    _launch(_project, (rows_operand(rows, TILE_ROWS, tiling.depth, tiling.tma), result), weight, schedule, tiling)
+    source = rows_operand(rows, TILE_ROWS, tiling.depth, tiling.tma)
+    _launch(_project, (source, rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)), weight, schedule, tiling)
     return result
 
 

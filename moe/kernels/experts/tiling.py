@@ -30,7 +30,7 @@ class Tilings(NamedTuple):
 
 HOPPER = Tilings(
     up=Tiling(256, 64, 8, 4, 64, tma=True, persistent=True),
-    plain=Tiling(256, 64, 8, 4, 128, tma=True, persistent=True),
+    plain=Tiling(256, 64, 8, 3, 256, tma=True, persistent=True),
     back=Tiling(256, 64, 8, 4, 64, tma=True),
     gate_up_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),
     down_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe.kernels.support import needs_dispatch
+from moe.kernels.shortcut import with_shortcut
 
 
 def fused_gate(hidden: Tensor, weight: Tensor) -> Tensor:
     """bf16 `hidden` [T, H] and fp32 `weight` [E, H] -> fp32 logits [T, E]."""
-    return forward(hidden, weight) if needs_dispatch(hidden, weight) else _Undispatched.apply(hidden, weight)
+    return _call(hidden, weight)
 
 
 def _run_forward(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -74,16 +74,4 @@ forward = torch.library.custom_op("moe::fused_gate", _run_forward, mutates_args=
 backward = torch.library.custom_op("moe::fused_gate_backward", _run_backward, mutates_args=())
 forward.register_fake(_empty_logits)
 backward.register_fake(_empty_gradients)
-forward.register_autograd(_differentiate, setup_context=_keep)
-
-
-class _Undispatched(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
-        return _run_forward(hidden, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # The operator refuses a second derivative.
-        return _differentiate(ctx, grad, torch.is_grad_enabled() or torch.compiler.is_compiling())
+_call = with_shortcut(forward, _run_forward, _keep, _differentiate)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moe.kernels.router.rule import Rule
-from moe.kernels.support import needs_dispatch
+from moe.kernels.shortcut import with_shortcut
 
 
 def fused_routing(logits: Tensor, bias: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, ...]:
@@ -15,31 +15,52 @@ def fused_routing(logits: Tensor, bias: Tensor, mask: Tensor, rule: Rule) -> tup
     Returns the weights [T, K] (0 at padding) and the ids [T, K] (E at padding), then each sequence's counts [B, E] and
     its sums of normalised scores [B, E], of logsumexp squared [B], of top scores [B] and of tokens [B].
     """
-    if needs_dispatch(logits):
-        return forward(logits, bias, mask, *rule)
-    return _Undispatched.apply(logits, bias, mask, rule)
+    return _call(logits, bias, mask, *rule)
 
 
-def _run_forward(logits: Tensor, bias: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+def _run_forward(
+    logits: Tensor,
+    bias: Tensor,
+    mask: Tensor,
+    score: str,
+    renormalize: bool,
+    scale: float,
+    k: int,
+    groups: int,
+    keep_groups: int,
+    group_score_top: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    rule = Rule(score, renormalize, scale, k, groups, keep_groups, group_score_top)
     rule.check(logits, bias)
     if mask.ndim != 2 or mask.numel() != logits.shape[0]:
         raise ValueError(f"The mask {list(mask.shape)} must be [B, S], for logits {list(logits.shape)} of [B * S, E].")
     import moe.kernels.router.slots as slots
 
-    results = _empty_results(logits, mask, rule.k)
+    results = _empty_results(logits, mask, k)
     with torch.cuda.device_of(logits):
         slots.fill_routing(results, logits.contiguous(), bias.contiguous(), mask.contiguous(), rule)
-    return results
+    return results  # type: ignore[return-value]
 
 
 def _run_backward(
-    grads: tuple[Tensor | None, ...], logits: Tensor, expert_ids: Tensor, length: int, *weighing: Any
+    grad_weights: Tensor | None,
+    grad_score_sums: Tensor | None,
+    grad_z_sums: Tensor | None,
+    logits: Tensor,
+    expert_ids: Tensor,
+    length: int,
+    score: str,
+    renormalize: bool,
+    scale: float,
 ) -> Tensor:
     import moe.kernels.router.slots as slots
 
-    result, given = logits.new_empty(logits.shape), [None if grad is None else grad.contiguous() for grad in grads]
+    result = logits.new_empty(logits.shape)
+    given = [None if grad is None else grad.contiguous() for grad in (grad_weights, grad_score_sums, grad_z_sums)]
     with torch.cuda.device_of(logits):
-        slots.fill_gradient(result, given, logits.contiguous(), expert_ids.contiguous(), length, *weighing)
+        slots.fill_gradient(
+            result, given, logits.contiguous(), expert_ids.contiguous(), length, score, renormalize, scale
+        )
     return result
 
 
@@ -56,77 +77,29 @@ def _empty_results(logits: Tensor, mask: Tensor, k: int) -> tuple[Tensor, ...]:
     )
 
 
-@torch.library.custom_op("moe::fused_routing", mutates_args=())
-def forward(
-    logits: Tensor,
-    bias: Tensor,
-    mask: Tensor,
-    score: str,
-    renormalize: bool,
-    scale: float,
-    k: int,
-    groups: int,
-    keep_groups: int,
-    group_score_top: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    rule = Rule(score, renormalize, scale, k, groups, keep_groups, group_score_top)
-    return _run_forward(logits, bias, mask, rule)  # type: ignore[return-value]
-
-
-@torch.library.custom_op("moe::fused_routing_backward", mutates_args=())
-def backward(
-    grad_weights: Tensor | None,
-    grad_score_sums: Tensor | None,
-    grad_z_sums: Tensor | None,
-    logits: Tensor,
-    expert_ids: Tensor,
-    length: int,
-    score: str,
-    renormalize: bool,
-    scale: float,
-) -> Tensor:
-    grads = grad_weights, grad_score_sums, grad_z_sums
-    return _run_backward(grads, logits, expert_ids, length, score, renormalize, scale)
-
-
-@forward.register_fake
 def _fake_forward(logits: Tensor, bias: Tensor, mask: Tensor, *rule: Any) -> tuple[Tensor, ...]:
     return _empty_results(logits, mask, Rule(*rule).k)
 
 
-@backward.register_fake
 def _fake_backward(*arguments: Any) -> Tensor:
     return arguments[3].new_empty(arguments[3].shape)
 
 
-def _keep(ctx: Any, logits: Tensor, mask: Tensor, rule: Rule, output: tuple[Tensor, ...]) -> None:
-    ctx.settings = mask.shape[1], rule.score, rule.renormalize, rule.scale
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    logits, _, mask, score, renormalize, scale = inputs[:6]
+    ctx.settings = mask.shape[1], score, renormalize, scale
     ctx.save_for_backward(logits, output[1])
     ctx.mark_non_differentiable(output[5])
     ctx.set_materialize_grads(False)  # each gradient of zeros would be one more launch
 
 
-def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _keep(ctx, inputs[0], inputs[2], Rule(*inputs[3:]), output)
+def _differentiate(ctx: Any, *grads: Tensor | None, dispatch: bool = True) -> tuple[Tensor | None, ...]:
+    run = backward if dispatch else _run_backward
+    return run(grads[0], grads[3], grads[4], *ctx.saved_tensors, *ctx.settings), *(None,) * 9
 
 
-def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    return backward(grads[0], grads[3], grads[4], *ctx.saved_tensors, *ctx.settings), *(None,) * 9
-
-
-forward.register_autograd(_differentiate, setup_context=_set_up)
-
-
-class _Undispatched(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, bias: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, ...]:
-        output = _run_forward(logits, bias, mask, rule)
-        _keep(ctx, logits, mask, rule, output)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or torch.compiler.is_compiling():  # the operator refuses a second derivative
-            return _differentiate(ctx, *grads)[:4]
-        logits, expert_ids = ctx.saved_tensors
-        return _run_backward((grads[0], grads[3], grads[4]), logits, expert_ids, *ctx.settings), None, None, None
+forward = torch.library.custom_op("moe::fused_routing", _run_forward, mutates_args=())
+backward = torch.library.custom_op("moe::fused_routing_backward", _run_backward, mutates_args=())
+forward.register_fake(_fake_forward)
+backward.register_fake(_fake_backward)
+_call = with_shortcut(forward, _run_forward, _keep, _differentiate)
