@@ -3,7 +3,7 @@
 python scripts/benchmark_step.py recipe=glm45_2b model.compile=true
 python scripts/benchmark_step.py recipe=olmoe_6l --peers stock
 
-Each starts from random weights on the same batches, so the losses should be alike. The peers keep bf16 weights and
+Each starts from random weights on the same batches, so the last losses must be alike. The peers keep bf16 weights and
 gradients beside fp32 master weights, and leave out the balancing.
 """
 
@@ -11,6 +11,7 @@ import argparse
 import gc
 import importlib.util
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -37,6 +38,7 @@ from moe.training.planning.plan import GIB, make_plan
 
 PEERS = {"stock": "transformers, grouped_mm", "sonicmoe": "transformers, SonicMoE, compiled"}
 EVERY = 4  # steps in a row, within which nothing waits for the GPU. The first row compiles, and is not timed.
+LOSS_TOLERANCE = 0.1  # the initial weights differ
 
 Row = dict[str, float]  # named as in metrics.jsonl
 
@@ -152,11 +154,15 @@ def main() -> None:
     device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
     estimate = make_plan(config, config.model.vocab_size).memory.total
     print(f"{device}, torch {torch.__version__}, {' '.join(overrides)}; `moe plan` estimates {estimate / GIB:.1f} GiB")
-    ours = show("train.py", our_rows(overrides, rows))
+    ours = our_rows(overrides, rows)
+    speed = show("train.py", ours)
     for peer in options.peers:
         gc.collect()  # or the last peer's model would count towards this one's memory
-        theirs = show(PEERS[peer], list(islice(peer_rows(peer, config), rows)))
-        print(f"  train.py is {ours / theirs:.2f}x as fast")
+        theirs = list(islice(peer_rows(peer, config), rows))
+        their_speed = show(PEERS[peer], theirs)
+        if not math.isclose(ours[-1]["train/loss"], theirs[-1]["train/loss"], rel_tol=LOSS_TOLERANCE):
+            raise SystemExit(f"The last losses differ by more than {LOSS_TOLERANCE:.0%}, so the speeds do not compare.")
+        print(f"  train.py is {speed / their_speed:.2f}x as fast")
 
 
 if __name__ == "__main__":

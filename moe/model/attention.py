@@ -1,11 +1,15 @@
 """Causal grouped-query attention with rotary positions, and the norm that it shares with the decoder."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
+from moe.kernels.rotary.operators import norm_and_rotate
 from moe.model.rotary import rotate
+from moe.routing.fusion import fuses
 
 
 class RMSNorm(nn.RMSNorm):
@@ -25,9 +29,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, fuse: bool = True) -> None:
         super().__init__()
         self.head_size = config.head_size
+        self.fuse = fuse and self.head_size % 2 == 0
         queries, keys = config.heads * self.head_size, config.num_kv_heads * self.head_size
         self.q_proj = nn.Linear(config.hidden, queries, bias=config.qkv_bias)
         self.k_proj = nn.Linear(config.hidden, keys, bias=config.qkv_bias)
@@ -41,13 +46,16 @@ class Attention(nn.Module):
         )
 
     def forward(self, hidden: Tensor, rotary: Tensor) -> Tensor:
-        query = rotate(self._heads(self.q_proj(hidden), self.q_norm), rotary)
-        key = rotate(self._heads(self.k_proj(hidden), self.k_norm), rotary)
-        value = self._heads(self.v_proj(hidden), None)
+        query = self._position(self.q_proj(hidden), self.q_norm, rotary)
+        key = self._position(self.k_proj(hidden), self.k_norm, rotary)
+        value = self.v_proj(hidden).unflatten(-1, (-1, self.head_size))
         return self.o_proj(attend(query, key, value))
 
-    def _heads(self, projected: Tensor, norm: RMSNorm | None) -> Tensor:
-        """[B, S, heads * head size] -> [B, S, heads, head size]"""
-        if norm is not None:  # as wide as one head, or as all of them
-            projected = norm(projected.unflatten(-1, (-1, *norm.normalized_shape))).flatten(2)
-        return projected.unflatten(-1, (-1, self.head_size))
+    def _position(self, projected: Tensor, norm: Any, rotary: Tensor) -> Tensor:
+        """[B, S, heads * head size] -> [B, S, heads, head size]. The norm spans one head, or all of them."""
+        heads = projected.unflatten(-1, (-1, self.head_size))
+        if norm is None:
+            return rotate(heads, rotary)
+        if self.fuse and fuses("rotary", heads.device, heads.dtype):
+            return norm_and_rotate(heads, norm.weight.to(heads.dtype), rotary, norm.eps)
+        return rotate(norm(projected.unflatten(-1, (-1, *norm.normalized_shape))).view_as(heads), rotary)

@@ -28,7 +28,8 @@ class Block(nn.Module):
         model, moe = config.model, config.moe
         self.is_sparse, self.recompute = is_sparse, model.recompute
         self.input_layernorm = RMSNorm(model.hidden, model.norm_eps)
-        self.self_attn = Attention(model) if model.kv_rank is None else LatentAttention(model, model.kv_rank)
+        fuse = config.backend.name != "reference"
+        self.self_attn = Attention(model, fuse) if model.kv_rank is None else LatentAttention(model, model.kv_rank)
         self.post_attention_layernorm = RMSNorm(model.hidden, model.norm_eps)
         self.mlp: MoELayer | MLP
         if is_sparse:

@@ -1,4 +1,4 @@
-"""The one place that decides whether the router and the gate run as Triton kernels."""
+"""The one place that decides whether the router, the gate and the rotary positions run as Triton kernels."""
 
 import torch
 
@@ -9,8 +9,8 @@ from moe.kernels.support import runs_triton
 
 @torch.compiler.assume_constant_result
 def fuses(part: str, device: torch.device, dtype: torch.dtype, score: str | None = None) -> bool:
-    """Whether the "gate" on hidden states of `dtype`, or the "router" on logits of `dtype`, uses its kernels."""
-    if part == "gate":
+    """Whether the "gate", the "rotary" or the "router" uses its kernels on an input of `dtype`."""
+    if part != "router":
         return dtype == torch.bfloat16 and runs_triton(device)
     return dtype == torch.float32 and score in KERNEL_SCORES and runs_triton(device)
 

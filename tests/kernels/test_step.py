@@ -1,6 +1,5 @@
 """The loss, the optimizer and the experts' running sums, in Triton's interpreter and on a GPU."""
 
-import functools
 import math
 
 import pytest
@@ -14,16 +13,7 @@ from moe.model.loss import cross_entropy_sum
 from moe.training.optim import guard_within_step
 from moe.training.working_weights import CopyingAdamW
 from tests.experts.cases import apply_backend, make_problem, solve
-from tests.kernels.interpreter import fusing_on_cpu
 from tests.support import assert_close
-
-
-@pytest.fixture
-def run(device, request):
-    if device.type == "cuda":
-        return lambda check, *arguments: check(device, *arguments)
-    interpreted = request.getfixturevalue("interpreted")
-    return lambda check, *arguments: interpreted(fusing_on_cpu, functools.partial(check, device, *arguments))
 
 
 def _check_loss(device, vocabulary, dtype, tolerance):
@@ -43,8 +33,8 @@ def _check_loss(device, vocabulary, dtype, tolerance):
 
 @pytest.mark.parametrize("vocabulary", [7, 9001])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 4e-3)])
-def test_the_loss_equals_fp64(run, vocabulary, dtype, tolerance):
-    run(_check_loss, vocabulary, dtype, tolerance)
+def test_the_loss_equals_fp64(on_kernels, vocabulary, dtype, tolerance):
+    on_kernels(_check_loss, vocabulary, dtype, tolerance)
 
 
 def _check_loss_faults(device):
@@ -58,8 +48,8 @@ def _check_loss_faults(device):
         total.backward()
 
 
-def test_the_loss_hides_no_fault(run):
-    run(_check_loss_faults)
+def test_the_loss_hides_no_fault(on_kernels):
+    on_kernels(_check_loss_faults)
 
 
 def _check_adamw(device, grad_dtype):
@@ -88,8 +78,8 @@ def _check_adamw(device, grad_dtype):
 
 
 @pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_adamw_equals_pytorchs_in_fp64(run, grad_dtype):
-    run(_check_adamw, grad_dtype)
+def test_adamw_equals_pytorchs_in_fp64(on_kernels, grad_dtype):
+    on_kernels(_check_adamw, grad_dtype)
 
 
 def _make_sums(device, sum_dtype, width):
@@ -115,8 +105,8 @@ def _check_sums(device, sum_dtype, compiler, width=400):
 
 @pytest.mark.parametrize("compiler", [None, "inductor"])
 @pytest.mark.parametrize("sum_dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_experts_add_to_running_sums(run, device, sum_dtype, compiler):
-    run(_check_sums, sum_dtype, "aot_eager" if compiler and device.type == "cpu" else compiler)
+def test_experts_add_to_running_sums(on_kernels, device, sum_dtype, compiler):
+    on_kernels(_check_sums, sum_dtype, "aot_eager" if compiler and device.type == "cpu" else compiler)
 
 
 @pytest.mark.gpu
@@ -136,5 +126,5 @@ def _check_operator(device):
         operators.forward(*inputs, problem.ids, *form, None, sums["down"], sums["gate_up"])
 
 
-def test_opcheck_of_the_running_sums(run):
-    run(_check_operator)
+def test_opcheck_of_the_running_sums(on_kernels):
+    on_kernels(_check_operator)

@@ -31,14 +31,12 @@ class Tilings(NamedTuple):
 HOPPER = Tilings(
     up=Tiling(256, 64, 8, 4, 64, tma=True, persistent=True),
     plain=Tiling(256, 64, 8, 3, 256, tma=True, persistent=True),
-    back=Tiling(256, 64, 8, 4, 64, tma=True),
+    back=Tiling(128, 64, 8, 3, 64, tma=True, registers=128),
     gate_up_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),
     down_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),
 )
-# For the two products whose columns are I, where tiles of 256 would be a quarter empty or more.
-HOPPER_NARROW = HOPPER._replace(
-    back=Tiling(128, 64, 8, 3, 32, tma=True, registers=128), down_gradient=Tiling(128, 64, 4, 5, 128, tma=True)
-)
+# Where I would leave the last tile of 256 columns a quarter empty or more.
+HOPPER_NARROW = HOPPER._replace(down_gradient=Tiling(128, 64, 4, 5, 128, tma=True))
 # These fit the 99 KB of shared memory of the smallest supported GPU.
 PORTABLE = Tilings(*(Tiling(128, 32, 8, stages, 32) for stages in (4, 4, 4, 7, 7)))
 FLOAT32 = Tilings(*[Tiling(64, 16, 8, 3, 32)] * 5)
