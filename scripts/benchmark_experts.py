@@ -5,7 +5,6 @@ Each result is first checked against `reference`. The backends then take turns, 
 
 import argparse
 import functools
-import importlib.util
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
-from benchmarking import Work, print_kernels, time_in_turns, tuned_sonicmoe
+from benchmarking import Work, print_kernels, sonicmoe_obstacle, time_in_turns, tuned_sonicmoe
 from torch import Tensor
 
 from moe.experts.activations import Activation
@@ -128,8 +127,8 @@ def main() -> None:
         raise SystemExit("This benchmark needs a CUDA GPU.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}, bf16")
 
-    if "sonicmoe" in options.backends and not importlib.util.find_spec("sonicmoe"):
-        print("Leaving out sonicmoe: the package is not installed.")
+    if "sonicmoe" in options.backends and (obstacle := sonicmoe_obstacle()):
+        print(f"Leaving out sonicmoe: {obstacle}.")
         options.backends.remove("sonicmoe")
 
     speedups: dict[str, dict[str, float]] = {routing: {} for routing in options.routings}

@@ -9,7 +9,6 @@ gradients beside fp32 master weights, and leave out the balancing.
 
 import argparse
 import gc
-import importlib.util
 import json
 import math
 import statistics
@@ -24,7 +23,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from benchmarking import tuned_sonicmoe
+from benchmarking import sonicmoe_obstacle, tuned_sonicmoe
 from torch import Tensor
 
 from moe.commands.hydra_app import ROOT, compose
@@ -148,12 +147,13 @@ def main() -> None:
     config, rows = settle_device(compose(overrides)), 1 + options.rows
     if config.model.vocab_size is None or config.layout.sharded:
         parser.error("choose a recipe for one device that sets model.vocab_size, such as recipe=glm45_2b.")
-    if "sonicmoe" in options.peers and not importlib.util.find_spec("sonicmoe"):
-        parser.error("the sonicmoe package is not installed. See docs/backends.md, or add --peers stock.")
+    if "sonicmoe" in options.peers and (obstacle := sonicmoe_obstacle()):
+        parser.error(f"{obstacle}. See docs/backends.md, or add --peers stock.")
 
     device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
     estimate = make_plan(config, config.model.vocab_size).memory.total
     print(f"{device}, torch {torch.__version__}, {' '.join(overrides)}; `moe plan` estimates {estimate / GIB:.1f} GiB")
+    print(f"trainer.grad_precision={config.trainer.grad_precision}, trainer.cuda_graph={config.trainer.cuda_graph}")
     ours = our_rows(overrides, rows)
     speed = show("train.py", ours)
     for peer in options.peers:

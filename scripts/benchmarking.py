@@ -1,7 +1,8 @@
-"""What the benchmarks share: timing in turns, and SonicMoE at its best."""
+"""What the benchmarks share: timing in turns, and SonicMoE with its own tuning."""
 
 import functools
 import importlib
+import importlib.util
 import statistics
 from collections.abc import Callable
 from typing import NamedTuple
@@ -51,6 +52,14 @@ def print_kernels(work: Work) -> None:
         torch.cuda.synchronize()
     kernels = [event for event in profile.events() if event.device_time_total > 0]
     print("    " + ", ".join(f"{event.name[:24]} {event.device_time_total:.0f}" for event in kernels), flush=True)
+
+
+def sonicmoe_obstacle() -> str | None:
+    if not importlib.util.find_spec("sonicmoe"):
+        return "the sonicmoe package is not installed"
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] < 9:
+        return "SonicMoE needs a Hopper GPU or a later one"
+    return None
 
 
 def tuned_sonicmoe(expert_ids: Tensor, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:

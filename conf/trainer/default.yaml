@@ -9,5 +9,5 @@ checkpoint_every: 100 # between checkpoints; null for the last step only
 keep_checkpoints: 2 # the newest so many stay; null keeps all
 peak_tflops: null # of one device, for perf/mfu; null knows common GPUs in bf16, and logs none for others
 # These two apply to one GPU with backend=triton and AdamW in bf16. Any other run says that it goes without them.
-grad_precision: fp32 # of the gradients' sum over micro-batches; bf16 saves 2 bytes a parameter, and suits up to about 8
+grad_precision: fp32 # of the sum over micro-batches; bf16 saves 2 bytes a parameter, for up to 8 of them
 cuda_graph: false # replay each micro-batch as one CUDA graph; not with the global aux loss

@@ -11,6 +11,8 @@ from moe.config.optim import OptimConfig
 
 SCOPES = ("micro_batch", "sequence", "global")
 LIGHTNING_PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
+# Keys that a stored config may lack, with what its run did without them.
+IMPLIED = {"trainer.grad_precision": "fp32", "trainer.cuda_graph": False}
 
 
 @dataclass(kw_only=True)

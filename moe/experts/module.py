@@ -20,6 +20,8 @@ from moe.experts.weights import ExpertWeights
 
 
 class Experts(nn.Module):
+    gradient_sums = NO_HINTS.gradient_sums  # a trainer sets them for the length of a step
+
     def __init__(self, hidden: int, width: int, config: MoEConfig, backend: BackendConfig) -> None:
         super().__init__()
         require_choice("backend", backend.name, ("auto", *BACKENDS))
@@ -31,7 +33,6 @@ class Experts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(count, hidden, width))
         self.gate_up_proj_bias = nn.Parameter(torch.empty(count, 2 * width)) if config.linear_bias else None
         self.down_proj_bias = nn.Parameter(torch.empty(count, hidden)) if config.linear_bias else None
-        self.gradient_sums = NO_HINTS.gradient_sums
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 
 
 def with_shortcut(
@@ -13,7 +13,7 @@ def with_shortcut(
 ) -> Callable[..., Any]:
     """Registers `keep` and `differentiate` as the autograd of `operator`, whose body is `run`.
 
-    The function that it returns goes through the operator only for a tracer. `differentiate` likewise takes `dispatch`.
+    The function that it returns uses the operator only if something watches. `differentiate` takes `dispatch` too.
     """
     operator.register_autograd(differentiate, setup_context=keep)
 
@@ -27,10 +27,20 @@ def with_shortcut(
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Any:
             # With gradients on, a second derivative is wanted, and the backward operator refuses it.
-            return differentiate(ctx, *grads, dispatch=torch.is_grad_enabled() or torch.compiler.is_compiling())
+            return differentiate(ctx, *grads, dispatch=torch.is_grad_enabled() or _is_watched(grads[0]))
 
     def call(*inputs: Any) -> Any:
-        traced = torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN
-        return operator(*inputs) if traced else Undispatched.apply(*inputs)
+        return operator(*inputs) if _is_watched(inputs[0]) else Undispatched.apply(*inputs)
 
     return call
+
+
+def _is_watched(tensor: torch.Tensor | None) -> bool:
+    """By a compiler, a subclass, a mode such as selective checkpointing's, a transform such as vmap, or a tracer."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )

@@ -29,6 +29,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None
 
 
 class Attention(nn.Module):
+    fuse = False  # for a module that was pickled without it
+
     def __init__(self, config: ModelConfig, fuse: bool = True) -> None:
         super().__init__()
         self.head_size = config.head_size

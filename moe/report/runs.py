@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe.config.errors import UserError, require
+from moe.config.schema import IMPLIED
 from moe.training.run_folder import FORMAT_VERSION, read_rows
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ def _read_run(path: Path, name: str) -> Run:
             config, overrides = description.get("config"), description.get("overrides")
             if not (isinstance(config, dict) and isinstance(overrides, list)):
                 raise ValueError("run.json lacks the config or the overrides")
-            run.config = dict(_flatten(config))
+            run.config = IMPLIED | dict(_flatten(config))
             run.typed = {key.lstrip("+~"): value for key, _, value in (str(each).partition("=") for each in overrides)}
         # Before the rows: a run may finish while it is being read, and its summary promises the last row.
         finished = (_read_json(path / "summary.json") or {}).get("finished")

@@ -17,6 +17,7 @@ from moe.training.ascend import npu_count, settle_npu_options
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_MOST_SUMMANDS = 8  # of a bf16 sum, whose rounding error grows with the root of their number
 
 
 class _Kind(NamedTuple):
@@ -66,11 +67,17 @@ def keeps_working_weights(config: Config) -> bool:
     return kind == ("triton", "bf16", "adamw") and not config.layout.sharded
 
 
+def sums_in_bf16(config: Config) -> bool:
+    few = config.data.global_batch <= _MOST_SUMMANDS * config.micro_batch
+    return config.trainer.grad_precision == "bf16" and few and keeps_working_weights(config)
+
+
 def _settle_step(config: Config) -> Config:
     """Drops the speed-ups that this run cannot have, so that a recipe that asks for them suits every layout."""
     trainer, needs = config.trainer, "needs one GPU, backend=triton, bf16 and AdamW"
-    if trainer.grad_precision != "fp32" and not keeps_working_weights(config):
-        log.info(f"Summing gradients in fp32: trainer.grad_precision={trainer.grad_precision} {needs}.")
+    if trainer.grad_precision == "bf16" and not sums_in_bf16(config):
+        few = f"at most {_MOST_SUMMANDS} micro-batches"
+        log.info(f"Summing gradients in fp32: trainer.grad_precision=bf16 {needs}, and {few}.")
         trainer = replace(trainer, grad_precision="fp32")
     if trainer.cuda_graph and (not keeps_working_weights(config) or config.balance.needs_global_counts):
         log.info(f"Running without a CUDA graph: trainer.cuda_graph=true {needs}, and no global aux loss.")

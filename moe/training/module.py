@@ -122,8 +122,7 @@ class LanguageModel(LightningModule):
             self.metrics = {name: value.item() for name, value in scalars.items()} | self._describe(step, totals)
             self.seconds, self._started = self.seconds + time.perf_counter() - self._started, None
         if schedule.is_due(step, schedule.val_every):
-            with self._computing():
-                self._validate()
+            self._validate()
             require_finite(self.metrics, step)
         self.step = step
 
@@ -159,10 +158,13 @@ class LanguageModel(LightningModule):
     @torch.no_grad()
     def _validate(self) -> None:
         """Run from the step, since Lightning's schedule would count from the last resume."""
+        if self.replay is not None:
+            self.replay.release()
         parts = []
-        for batch in self.stream.validation():
-            loss, stats = self(batch.to(self.device))
-            parts.append((loss, stats.tokens[0].sum(), stats.counts.sum(1)))
+        with self._computing():
+            for batch in self.stream.validation():
+                loss, stats = self(batch.to(self.device))
+                parts.append((loss, stats.tokens[0].sum(), stats.counts.sum(1)))
         loss, tokens, counts = sum_columns(parts)
         self.metrics["val/loss"] = loss.item() / tokens.item()
         self.metrics["val/max_violation"] = max_violation(counts.cpu()).mean().item()

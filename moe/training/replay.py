@@ -32,6 +32,10 @@ class Replay:
         self._graph.replay()
         return [tensor.clone() for tensor in self._outputs]
 
+    def release(self) -> None:
+        """Lets other work have that memory. The next call records anew."""
+        self._graph, self._outputs = None, []
+
     def _warm_up(self, function: Callable[..., list[Tensor]]) -> list[Tensor]:
         """Compiling and tuning wait for the GPU, and so cannot be recorded."""
         main = torch.cuda.current_stream()

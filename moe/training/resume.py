@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from moe.config.errors import UserError, require
-from moe.config.schema import Config
+from moe.config.schema import IMPLIED, Config
 from moe.parallel.collectives import on_first_rank
 from moe.training.checkpoint import DamagedCheckpoint, Progress, verify_checkpoint
 from moe.training.paths import checkpoints_in, is_checkpoint, step_of
@@ -29,7 +29,7 @@ _FREE = (
 )
 # These may change, but a forgotten override would do so silently.
 _TRAJECTORY = ("balance.", "optim.")
-_REPORTED = (*_TRAJECTORY, "trainer.max_steps")
+_REPORTED = (*_TRAJECTORY, "trainer.max_steps", "trainer.grad_precision")
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> N
 
 
 def _changes(point: ResumePoint, config: Config) -> dict[str, str]:
-    then, now = _flatten(point.progress.config), _flatten(asdict(config))
+    then, now = IMPLIED | _flatten(point.progress.config), _flatten(asdict(config))
     differing = (key for key in now if key in then and now[key] != then[key])
     return {key: f"{key}={_show(now[key])} (the checkpoint has {_show(then[key])})" for key in differing}
 

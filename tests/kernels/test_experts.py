@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from moe.config.layer import ACTIVATIONS
 from moe.experts.activations import Activation
@@ -123,6 +124,22 @@ def _check_operators():
 
 def test_opcheck(interpreted):
     interpreted(_check_operators)
+
+
+def _check_watchers():
+    problem = make_problem(**SMALL)
+
+    def apply(hidden):
+        return apply_backend(TRITON, problem, problem.tensors | {"hidden": hidden})
+
+    hidden = torch.randn(2, 9, 16)
+    expected = torch.stack([apply(each) for each in hidden])
+    assert torch.equal(torch.vmap(apply)(hidden), expected)
+    assert torch.equal(make_fx(apply)(hidden[0])(hidden[1]), expected[1])
+
+
+def test_transforms_and_tracers_see_the_operator(interpreted):
+    interpreted(_check_watchers)
 
 
 def _check_compilation():

@@ -65,6 +65,12 @@ def test_equal_words_for_different_configs_are_not_pooled(tmp_path):
     assert labels_of(tmp_path) == ["optim.lr=0.1", "optim.lr=0.2"]
 
 
+def test_a_run_stored_without_a_key_pools_with_those_that_have_its_default(tmp_path):
+    write_run(tmp_path / "0", "seed=0")
+    write_run(tmp_path / "1", "seed=1", config={"trainer.grad_precision": "fp32", "trainer.cuda_graph": False})
+    assert labels_of(tmp_path) == ["all runs"]
+
+
 def test_spelling_and_untyped_defaults(tmp_path):
     write_run(tmp_path / "0", "optim.lr=1e-2", config={"optim.lr": 0.01, "topk.k": 2})
     write_run(tmp_path / "1", "optim.lr=0.01", "topk.k=4", config={"optim.lr": 0.01})

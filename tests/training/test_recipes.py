@@ -34,7 +34,7 @@ SHRUNK = (
 def test_has_the_released_size_and_fits_as_documented(recipe):
     fused, unfused = (
         make_plan(config, config.model.vocab_size)
-        for backend in ("sonicmoe", "grouped_mm")
+        for backend in ("triton", "grouped_mm")
         for config in [compose([f"recipe={recipe}", "trainer.accelerator=cuda", f"backend={backend}"])]
     )
     assert fused.params_total == PARAMETERS[recipe]

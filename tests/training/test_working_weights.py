@@ -11,6 +11,7 @@ from moe.commands.hydra_app import compose
 from moe.model.decoder import Decoder
 from moe.training.checkpoint import TensorReader
 from moe.training.paths import checkpoints_in
+from moe.training.planning.plan import make_plan
 from moe.training.working_weights import WorkingWeights
 from tests.kernels.interpreter import fusing_on_cpu, start_interpreter
 from tests.support import SMALL, assert_close, train, without_timing
@@ -78,6 +79,13 @@ def test_a_run_that_cannot_have_the_speed_ups_says_so(tmp_path, capsys):
     trainer, output = json.loads((tmp_path / "run.json").read_text())["config"]["trainer"], capsys.readouterr().out
     assert (trainer["grad_precision"], trainer["cuda_graph"]) == ("fp32", False)
     assert "Summing gradients in fp32" in output and "without a CUDA graph" in output
+
+
+@pytest.mark.parametrize(("sequences", "size"), [(32, 2), (36, 4)])
+def test_more_than_eight_micro_batches_are_summed_in_fp32(sequences, size):
+    config = compose(["recipe=glm45_2b", "trainer.accelerator=cuda", f"data.global_batch={sequences}"])
+    plan = make_plan(config, config.model.vocab_size)
+    assert plan.memory.parts["gradients"] == size * plan.params_total
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from moe.config.schema import Config
 from moe.model.decoder import Decoder
 from moe.model.loss import CHUNK_LOGITS
-from moe.training.hardware import keeps_working_weights
+from moe.training.hardware import keeps_working_weights, sums_in_bf16
 from moe.training.optim import muon_parts
 from moe.training.planning.activations import Activations
 
@@ -37,7 +37,7 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
     # Unsharded, the weights' bf16 casts are kept, or saved for backward. FSDP2 gathers them anew, one block ahead.
     working = keeps_working_weights(config)
     kept_copies = weights / 2 * working
-    all_gradients = weights / 2 if working and config.trainer.grad_precision == "bf16" else weights
+    all_gradients = weights / 2 if sums_in_bf16(config) else weights
     cast = 0 if layout.sharded or working or saved.item == 4 else saved.item
     gathered = saved.item * (1 + config.parallel.prefetch) * max(sizes) if layout.sharded else 0
     if layout.sharded:  # a unit's whole gradient, and its fp32 copy that is being reduced
