@@ -7,7 +7,7 @@ import torch
 from moe import load_model
 from moe.commands.hydra_app import compose
 from moe.data.corpus import load_corpus
-from moe.data.stream import TokenStream
+from moe.data.stream import Batch, TokenStream
 from moe.model.decoder import Decoder
 from moe.routing.stats import RoutingStats
 from moe.training import health
@@ -43,7 +43,7 @@ def test_confidence_is_the_mean_top_score_of_real_tokens():
     router, balance = plain_router(), compose().balance
     tokens, mask = torch.tensor([[A, B, [0.0, 0.0], [9.0, 0.0]]]), torch.tensor([[True, True, True, False]])
     stats = RoutingStats.stack([router(tokens, mask).stats])
-    batch = type("Batch", (), {"mask": mask})
+    batch = Batch(tokens, tokens, mask)
     totals = accumulate_gradients(lambda _: (torch.zeros(()), stats), lambda _: None, [batch], balance)
     assert_close(totals.top_score, [(0.75 + 0.75 + 0.5) / 3])
 
