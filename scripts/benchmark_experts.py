@@ -18,6 +18,7 @@ from torch import Tensor
 from moe.experts.activations import Activation
 from moe.experts.backend import load_backend, run_experts
 from moe.experts.weights import ExpertWeights
+from moe.kernels.support import triton_obstacle
 
 SHAPES = {  # T, H, I, E, K
     "glm45": (16384, 5120, 1536, 160, 8),
@@ -127,9 +128,10 @@ def main() -> None:
         raise SystemExit("This benchmark needs a CUDA GPU.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}, bf16")
 
-    if "sonicmoe" in options.backends and (obstacle := sonicmoe_obstacle()):
-        print(f"Leaving out sonicmoe: {obstacle}.")
-        options.backends.remove("sonicmoe")
+    for name, obstacle in (("triton", triton_obstacle(torch.device("cuda"))), ("sonicmoe", sonicmoe_obstacle())):
+        if obstacle and name in options.backends:
+            print(f"Leaving out {name}: it {obstacle}")
+            options.backends.remove(name)
 
     speedups: dict[str, dict[str, float]] = {routing: {} for routing in options.routings}
     for shape in options.shapes:

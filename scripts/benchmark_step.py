@@ -142,13 +142,13 @@ def show(name: str, rows: list[Row]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rows", type=int, default=4, help=f"timed, of {EVERY} steps each; the median is reported")
+    parser.add_argument("--steps", type=int, default=16, help=f"timed in rows of {EVERY}; the median is reported")
     options, overrides = parser.parse_known_args()
-    config, rows = settle_device(compose(overrides)), 1 + options.rows
+    config, rows = settle_device(compose(overrides)), 1 + math.ceil(options.steps / EVERY)
     if config.model.vocab_size is None or config.layout.sharded:
         parser.error("choose a recipe for one device that sets model.vocab_size, such as recipe=glm45_2b.")
     if "sonicmoe" in options.peers and (obstacle := sonicmoe_obstacle()):
-        parser.error(f"{obstacle}. See docs/backends.md, or add --peers stock.")
+        parser.error(f"the sonicmoe peer {obstacle} See docs/backends.md, or add --peers stock.")
 
     device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
     estimate = make_plan(config, config.model.vocab_size).memory.total

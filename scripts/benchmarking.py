@@ -55,10 +55,11 @@ def print_kernels(work: Work) -> None:
 
 
 def sonicmoe_obstacle() -> str | None:
+    """Words that follow "it". The backend's own check would load SonicMoE with its tuning off."""
     if not importlib.util.find_spec("sonicmoe"):
-        return "the sonicmoe package is not installed"
+        return "needs the sonicmoe package, which is not installed."
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] < 9:
-        return "SonicMoE needs a Hopper GPU or a later one"
+        return "needs a Hopper GPU or a later one."
     return None
 
 

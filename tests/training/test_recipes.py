@@ -32,13 +32,13 @@ SHRUNK = (
 
 @pytest.mark.parametrize("recipe", PARAMETERS)
 def test_has_the_released_size_and_fits_as_documented(recipe):
-    fused, unfused = (
+    fused, sonic, unfused = (
         make_plan(config, config.model.vocab_size)
-        for backend in ("triton", "grouped_mm")
+        for backend in ("triton", "sonicmoe", "grouped_mm")
         for config in [compose([f"recipe={recipe}", "trainer.accelerator=cuda", f"backend={backend}"])]
     )
     assert fused.params_total == PARAMETERS[recipe]
-    assert fused.fits(80 * GIB) and unfused.fits(80 * GIB)
+    assert fused.fits(80 * GIB) and sonic.fits(80 * GIB) and unfused.fits(80 * GIB)
     (row,) = (line for line in (ROOT / "docs/recipes.md").read_text().splitlines() if line.startswith(f"| `{recipe}`"))
     assert row.endswith(f"| {fused.memory.total / GIB:.0f} | {unfused.memory.total / GIB:.0f} |")
 
