@@ -28,7 +28,7 @@ class Block(nn.Module):
         model, moe = config.model, config.moe
         self.is_sparse, self.recompute = is_sparse, model.recompute
         self.input_layernorm = RMSNorm(model.hidden, model.norm_eps)
-        fuse = config.backend.name != "reference"
+        fuse = config.backend.fuses_the_rest
         self.self_attn = Attention(model, fuse) if model.kv_rank is None else LatentAttention(model, model.kv_rank)
         self.post_attention_layernorm = RMSNorm(model.hidden, model.norm_eps)
         self.mlp: MoELayer | MLP

@@ -37,7 +37,7 @@ class MoELayer(nn.Module):
         super().__init__()
         self.config = moe
         backend = BackendConfig(name=backend) if isinstance(backend, str) else backend
-        fuse = backend.name != "reference"  # the oracle shares no kernel with what it checks
+        fuse = backend.fuses_the_rest
         self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate, fuse)
         self.experts = Experts(hidden, expert_width, moe, backend)
         shared_width = moe.num_shared * expert_width

@@ -89,7 +89,7 @@ class LanguageModel(LightningModule):
         # Not Lightning's autocast, which would also cover backward, and on a CPU turn the gate's gradient to bf16.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.trainer.precision == "bf16"):
             logits, stats = self.decoder(batch.inputs, batch.mask)
-        fuse = self.config.backend.name != "reference" and runs_triton(self.device)
+        fuse = self.config.backend.fuses_the_rest and runs_triton(self.device)
         return cross_entropy_sum(logits, batch.targets, batch.mask, fuse), stats
 
     def _computing(self) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,7 @@
 """Fused routed experts, forward and backward. Only `operators` and `buffers` can be imported without Triton.
 
 T tokens of width H go to K of E experts of width I. A slot is one of those T * K choices, and a row is a slot's place
-once the slots are sorted by expert; there are at most R. Each sum has one order, so results repeat bit for bit, and
-none is specialised on T or R, so a new token count compiles nothing. The products are specialised on H and I: with
+once the slots are sorted by expert; there are at most R. Each sum has one order, so results repeat bit for bit. No
+kernel is specialised on T or R, so a new token count compiles nothing. The products are specialised on H and I: with
 those known, their inner loops need far less address arithmetic.
 """

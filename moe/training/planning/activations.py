@@ -15,7 +15,7 @@ class Activations:
         self.tokens = micro_tokens(config)
         self.item = DTYPES[config.trainer.precision].itemsize
         self.on_cpu = config.trainer.accelerator == "cpu"
-        self.fused = config.trainer.accelerator == "cuda" and config.backend.name != "reference"  # router and loss
+        self.fused = config.trainer.accelerator == "cuda" and config.backend.fuses_the_rest  # router and loss
         self.stream = self.tokens * self.model.hidden * self.item  # one copy of the hidden states
 
     def block(self, is_sparse: bool) -> float:
