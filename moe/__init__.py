@@ -11,11 +11,11 @@ from moe.config.layer import MoEConfig, RouterConfig, TopKConfig
 
 if TYPE_CHECKING:
     from moe.model.moe_layer import MoELayer
-    from moe.training.stored_model import load_model
+    from moe.runs.stored_model import load_model
 
 __all__ = ["MoEConfig", "MoELayer", "RouterConfig", "TopKConfig", "load_model"]
 
-_LATE = {"MoELayer": "moe.model.moe_layer", "load_model": "moe.training.stored_model"}
+_LATE = {"MoELayer": "moe.model.moe_layer", "load_model": "moe.runs.stored_model"}
 
 
 def __getattr__(name: str) -> Any:

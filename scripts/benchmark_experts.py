@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
-from benchmarking import Work, print_kernels, sonicmoe_obstacle, time_in_turns, tuned_sonicmoe
+from benchmarking import Work, print_kernels, sonicmoe_unsupported_reason, time_in_turns, tuned_sonicmoe
 from torch import Tensor
 
 from moe.experts.activations import Activation
 from moe.experts.backend import load_backend, run_experts
 from moe.experts.weights import ExpertWeights
-from moe.kernels.support import triton_obstacle
+from moe.kernels.support import triton_unsupported_reason
 
 SHAPES = {  # T, H, I, E, K
     "glm45": (16384, 5120, 1536, 160, 8),
@@ -128,9 +128,12 @@ def main() -> None:
         raise SystemExit("This benchmark needs a CUDA GPU.")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}, bf16")
 
-    for name, obstacle in (("triton", triton_obstacle(torch.device("cuda"))), ("sonicmoe", sonicmoe_obstacle())):
-        if obstacle and name in options.backends:
-            print(f"Leaving out {name}: it {obstacle}")
+    for name, reason in (
+        ("triton", triton_unsupported_reason(torch.device("cuda"))),
+        ("sonicmoe", sonicmoe_unsupported_reason()),
+    ):
+        if reason and name in options.backends:
+            print(f"Leaving out {name}: it {reason}")
             options.backends.remove(name)
 
     speedups: dict[str, dict[str, float]] = {routing: {} for routing in options.routings}

@@ -23,17 +23,17 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from benchmarking import sonicmoe_obstacle, tuned_sonicmoe
+from benchmarking import sonicmoe_unsupported_reason, tuned_sonicmoe
 from torch import Tensor
 
 from moe.commands.hydra_app import ROOT, compose
 from moe.config.schema import Config
 from moe.data.corpus import load_corpus
 from moe.data.stream import Batch, TokenStream
-from moe.interop.hub.families import write_config
-from moe.training.hardware import DTYPES, own_device, settle_device
-from moe.training.optim import learning_rate
-from moe.training.planning.plan import GIB, make_plan
+from moe.hub.families import write_config
+from moe.plan.plan import GIB, make_plan
+from moe.training.optim.build import learning_rate
+from moe.training.resolve import DTYPES, own_device, resolve_device
 
 PEERS = {"stock": "transformers, grouped_mm", "sonicmoe": "transformers, SonicMoE, compiled"}
 EVERY = 4  # steps in a row, within which nothing waits for the GPU. The first row compiles, and is not timed.
@@ -144,11 +144,11 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--steps", type=int, default=16, help=f"timed in rows of {EVERY}; the median is reported")
     options, overrides = parser.parse_known_args()
-    config, rows = settle_device(compose(overrides)), 1 + math.ceil(options.steps / EVERY)
+    config, rows = resolve_device(compose(overrides)), 1 + math.ceil(options.steps / EVERY)
     if config.model.vocab_size is None or config.layout.sharded:
         parser.error("choose a recipe for one device that sets model.vocab_size, such as recipe=glm45_2b.")
-    if "sonicmoe" in options.peers and (obstacle := sonicmoe_obstacle()):
-        parser.error(f"the sonicmoe peer {obstacle} See docs/backends.md, or add --peers stock.")
+    if "sonicmoe" in options.peers and (reason := sonicmoe_unsupported_reason()):
+        parser.error(f"the sonicmoe peer {reason} See docs/backends.md, or add --peers stock.")
 
     device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
     estimate = make_plan(config, config.model.vocab_size).memory.total

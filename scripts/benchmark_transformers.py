@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from moe.config.errors import UserError
+from moe.errors import UserError
 from moe.interop.transformers import register
 
 BASELINE = "grouped_mm"

@@ -54,7 +54,7 @@ def print_kernels(work: Work) -> None:
     print("    " + ", ".join(f"{event.name[:24]} {event.device_time_total:.0f}" for event in kernels), flush=True)
 
 
-def sonicmoe_obstacle() -> str | None:
+def sonicmoe_unsupported_reason() -> str | None:
     """Words that follow "it". The backend's own check would load SonicMoE with its tuning off."""
     if not importlib.util.find_spec("sonicmoe"):
         return "needs the sonicmoe package, which is not installed."

@@ -13,7 +13,7 @@ from moe.training import strategy
 
 # Children fork from a clean process that has done the slow imports once.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["moe.training.run", "moe.training.verification", "torch._dynamo", "tests.support"])
+CONTEXT.set_forkserver_preload(["moe.training.run", "moe.verify.verification", "torch._dynamo", "tests.support"])
 
 
 class Ranks:

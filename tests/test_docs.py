@@ -9,7 +9,7 @@ import pytest
 
 from moe.commands.hydra_app import compose
 from moe.commands.main import main
-from moe.training import launch
+from moe.training.launch import ranks as launch
 from tests.data.corpora import PROSE, train_tokenizer, write
 from tests.support import ROOT
 

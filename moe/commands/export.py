@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from moe.config.errors import UserError, require
+from moe.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ def main(arguments: Sequence[str]) -> None:
     from safetensors import SafetensorError
 
     from moe.data.tokenizer import load_tokenizer
-    from moe.interop.hub.writing import write_model
-    from moe.training.stored_model import open_model
+    from moe.hub.writing import write_model
+    from moe.runs.stored_model import open_model
 
     stored = open_model(options.run)
     stored.check()

@@ -17,10 +17,10 @@ from yaml import YAMLError
 
 from moe.commands.hydra_errors import explained
 from moe.commands.init_from import adopt_architecture
-from moe.config.errors import require
 from moe.config.schema import Config
-from moe.training.environment import launched_ranks
-from moe.training.paths import checkpoints_in
+from moe.errors import require
+from moe.runs.paths import checkpoints_in
+from moe.training.launch.environment import launched_ranks
 
 log = logging.getLogger(__name__)
 

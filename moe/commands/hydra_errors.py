@@ -11,8 +11,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from moe.config.errors import UserError
 from moe.config.schema import Config
+from moe.errors import UserError
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ def adopt_architecture(
     config: dict[str, Any], overrides: Sequence[str], recompose: Callable[[list[str]], dict[str, Any]]
 ) -> None:
     """Gives `config` the stored model's architecture, and its tokenizer unless another was chosen."""
-    from moe.interop.hub.reading import HubModel  # late, so that other configs do not wait for torch
-    from moe.training.stored_model import open_model
+    from moe.hub.reading import HubModel  # late, so that other configs do not wait for torch
+    from moe.runs.stored_model import open_model
 
     stored = open_model(str(config["init_from"]))
     typed = {override.partition("=")[0].lstrip("+") for override in overrides}

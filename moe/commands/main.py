@@ -5,8 +5,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from moe.config.errors import RankFailed, UserError
-from moe.training.console import configure_console
+from moe.errors import RankFailed, UserError
+from moe.training.launch.console import configure_console
 
 COMMANDS = {
     "train": "train a model; takes Hydra overrides",

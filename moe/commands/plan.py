@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from moe.commands.hydra_app import compose
-from moe.config.errors import require
+from moe.errors import require
 
 DESCRIPTION = """\
 Prints a run's parameters, memory per device, FLOPs and dispatch traffic, and whether it fits. It allocates nothing and
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> None:
     config = compose(overrides)
     # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
     from moe.data.tokenizer import vocab_size_of
-    from moe.training.planning.plan import GIB, default_memory, describe, make_plan
+    from moe.plan.plan import GIB, default_memory, describe, make_plan
 
     plan = make_plan(config, config.model.vocab_size or vocab_size_of(config.data))
     available, source = default_memory(config) if given is None else (given * GIB, "--device-memory")

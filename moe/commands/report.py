@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from moe.config.errors import UserError, require
+from moe.errors import UserError, require
 from moe.report.runs import read_runs
 from moe.report.settings import pool
 from moe.report.table import left_out_table, notes, settings_table

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from moe.config.errors import UserError, require
+from moe.errors import UserError, require
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -15,7 +15,7 @@ def main(arguments: Sequence[str]) -> None:
     # Imported late, so that `--help` does not wait for torch.
     from moe.data.tokenizer import load_tokenizer
     from moe.model.generation import generate
-    from moe.training.stored_model import TrainedModel, build_model, open_model
+    from moe.runs.stored_model import TrainedModel, build_model, open_model
 
     stored = open_model(options.run)
     if stored.tokenizer is None:

@@ -13,8 +13,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from moe.commands.hydra_app import run_hydra, to_config
-from moe.config.errors import UserError, describe_error, require
-from moe.training.run_folder import failure_recorded
+from moe.errors import UserError, describe_error, require
+from moe.runs.folder import failure_recorded
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def _train(composed: DictConfig, folder: Path, overrides: list[str], sweep: str 
     with failure_recorded(folder, in_sweep=sweep is not None):
         config = to_config(composed, overrides)
         # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
-        from moe.training.launch import launch
+        from moe.training.launch.ranks import launch
         from moe.training.run import Job, train
 
         return launch(functools.partial(train, Job(folder, overrides, sweep)), config, isolate=sweep is not None)

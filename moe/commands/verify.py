@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from moe.commands.hydra_app import compose
-from moe.config.errors import require
+from moe.errors import require
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ def main(arguments: Sequence[str]) -> None:
         return
     config = compose(arguments)
     # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
-    from moe.training.launch import launch
-    from moe.training.verification import judge, trace_small_step
+    from moe.training.launch.ranks import launch
+    from moe.verify.verification import judge, trace_small_step
 
     config, trace = launch(trace_small_step, config)
     log.info(f"Ran one step with {config.layout}. Now the reference:")

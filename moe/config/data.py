@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from moe.config.errors import require, require_choice, require_positive
+from moe.errors import require, require_choice, require_positive
 
 
 @dataclass(kw_only=True)

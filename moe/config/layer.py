@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
-from moe.config.errors import require, require_choice, require_non_negative, require_positive
+from moe.errors import require, require_choice, require_non_negative, require_positive
 
 SCORES = ("softmax", "topk_softmax", "sigmoid", "sqrtsoftplus")
 DEFAULT_LIMITS = {"clamped_swiglu": 10.0, "gpt_oss_swiglu": 7.0}

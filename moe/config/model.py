@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from moe.config.errors import require, require_choice, require_non_negative, require_positive
 from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
+from moe.errors import require, require_choice, require_non_negative, require_positive
 
 
 @dataclass(kw_only=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moe.config.errors import require, require_choice, require_non_negative, require_positive
+from moe.errors import require, require_choice, require_non_negative, require_positive
 
 
 @dataclass(kw_only=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 
 from moe.config.data import DataConfig
-from moe.config.errors import require, require_choice, require_non_negative, require_positive
 from moe.config.layer import check_routing
 from moe.config.layout import Layout, ParallelConfig, arrange
 from moe.config.model import Architecture
 from moe.config.optim import OptimConfig
+from moe.errors import require, require_choice, require_non_negative, require_positive
 
 SCOPES = ("micro_batch", "sequence", "global")
 LIGHTNING_PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}

@@ -20,8 +20,8 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock, Timeout
 
-from moe.config.errors import UserError, require
 from moe.data.progress import progress_bar
+from moe.errors import UserError, require
 
 log = logging.getLogger(__name__)
 

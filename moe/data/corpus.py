@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from moe.config.data import DataConfig
-from moe.config.errors import UserError, require
 from moe.data.cache import cache_folder, cached
 from moe.data.encoding import encode_files
 from moe.data.files import find_files, format_of
 from moe.data.token_files import Shards, TokenFile, checked_tokens, join, open_token_file
 from moe.data.tokenizer import BYTE_VOCABULARY, Tokenizer, load_tokenizer
+from moe.errors import UserError, require
 
 __all__ = ["BYTE_VOCABULARY", "Corpus", "Tokens", "load_corpus"]
 

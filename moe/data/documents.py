@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from moe.config.errors import require
 from moe.data.files import format_of
 from moe.data.records import read_json, read_parquet
 from moe.data.text import read_text
+from moe.errors import require
 
 Document = Iterable[str]  # its text in blocks, to be read before the next document is asked for
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moe.config.data import DataConfig
-from moe.config.errors import UserError, require
+from moe.errors import UserError, require
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from moe.config.errors import UserError, require
+from moe.errors import UserError, require
 
 MAX_RECORD = 1 << 26  # characters; about twenty times War and Peace
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # files joined by `cat` or `copy` have byte-order marks and Ctrl-Z inside

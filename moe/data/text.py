@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from moe.config.errors import UserError
+from moe.errors import UserError
 
 _BLOCK = 1 << 18
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from moe.config.data import DataConfig
-from moe.config.errors import UserError, require
 from moe.data.files import COMPRESSED, sibling
 from moe.data.progress import progress_bar
 from moe.data.tokenizer import Tokenizer
+from moe.errors import UserError, require
 
 _BLOCK = 1 << 20  # tokens
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, documents

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from moe.config.data import DataConfig
-from moe.config.errors import UserError, require
+from moe.errors import UserError, require
 
 BYTE_VOCABULARY = 256
 _DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"

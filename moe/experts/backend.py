@@ -1,19 +1,17 @@
 """What a backend is, how one is chosen, and the one way in which it is called."""
 
 import importlib
-import pkgutil
 from dataclasses import dataclass
 from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
-from moe.config.errors import UserError, require_choice
-from moe.experts import backends
+from moe.errors import UserError, require_choice
 from moe.experts.activations import Activation
 from moe.experts.weights import ExpertWeights
 
-BACKENDS = tuple(module.name for module in pkgutil.iter_modules(backends.__path__))
+BACKENDS = ("grouped_mm", "npu", "reference", "sonicmoe", "triton")
 _PREFERRED = ("npu", "triton", "grouped_mm", "reference")
 
 
@@ -42,7 +40,7 @@ NO_HINTS = Hints()
 
 
 class Backend(Protocol):
-    def obstacle(self, workload: Workload) -> str | None:
+    def unsupported_reason(self, workload: Workload) -> str | None:
         """Why this backend cannot compute the workload, as words that follow "it"; None if it can."""
 
     def compute(
@@ -58,18 +56,18 @@ class Backend(Protocol):
 
 def load_backend(name: str) -> Backend:
     require_choice("backend", name, BACKENDS)
-    return cast(Backend, importlib.import_module(f"{backends.__name__}.{name}"))
+    return cast(Backend, importlib.import_module(f"moe.experts.{name}" + ".backend" * (name in ("npu", "sonicmoe"))))
 
 
 def choose_backend(name: str, workload: Workload) -> tuple[str, str]:
     """The backend that will run, and the reason. One that was asked for by name runs, or this raises."""
     # Our Triton kernels are exact in fp32, but use no tensor cores there.
     preferred = [option for option in _PREFERRED if option != "triton" or workload.dtype != torch.float32]
-    best = next(option for option in preferred if load_backend(option).obstacle(workload) is None)
+    best = next(option for option in preferred if load_backend(option).unsupported_reason(workload) is None)
     if name == "auto":
         return best, f"the first of {', '.join(preferred)} that runs here"
-    if (obstacle := load_backend(name).obstacle(workload)) is not None:
-        raise UserError(f"backend={name} cannot run: it {obstacle}\nbackend={best} will run here.")
+    if (reason := load_backend(name).unsupported_reason(workload)) is not None:
+        raise UserError(f"backend={name} cannot run: it {reason}\nbackend={best} will run here.")
     return name, "as asked"
 
 

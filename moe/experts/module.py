@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from moe.config.errors import require_choice
 from moe.config.layer import BackendConfig, MoEConfig
+from moe.errors import require_choice
 from moe.experts.activations import Activation
 from moe.experts.backend import (
     BACKENDS,

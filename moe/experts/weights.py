@@ -5,14 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from moe.experts.activations import Activation
-
-
-def to_local(tensor: Tensor) -> Tensor:
-    """The one place that unwraps DTensors. Autograd follows it."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+from moe.parallel.dtensor import to_local
 
 
 @dataclass(frozen=True)

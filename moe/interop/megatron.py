@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from moe.config.errors import require, require_choice
 from moe.config.layer import RouterConfig, TopKConfig
+from moe.errors import require, require_choice
+from moe.kernels.policy import fuses, kernel_rule
 from moe.kernels.router.dense_operators import fused_dense_routing
-from moe.routing.fusion import fuses, kernel_rule
 from moe.routing.router import choose, weigh
 
 __all__ = ["fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"]

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from moe.config.errors import UserError
 from moe.config.layer import ACTIVATIONS, DEFAULT_LIMITS
+from moe.errors import UserError
 from moe.experts.activations import Activation
 from moe.experts.backend import BACKENDS, Hints, Workload, compute_dtype, load_backend, run_experts
-from moe.experts.weights import ExpertWeights, to_local
+from moe.experts.weights import ExpertWeights
+from moe.parallel.dtensor import to_local
 
 __all__ = ["register"]
 
@@ -60,7 +61,7 @@ def _weights_for(backend: str, module: Any, hidden: Tensor) -> ExpertWeights:
     """The module's experts, if `backend` can compute them."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, first), module.down_proj
-    refusal = _module_obstacle(module, up, down)
+    refusal = _unsupported_module_reason(module, up, down)
     remedy = _THEIRS
     if refusal is None:
         width = guard_scalar(down.shape[1 if module.is_transposed else 2])
@@ -85,7 +86,7 @@ def _weights_for(backend: str, module: Any, hidden: Tensor) -> ExpertWeights:
     )
 
 
-def _module_obstacle(module: Any, up: Tensor, down: Tensor) -> str | None:
+def _unsupported_module_reason(module: Any, up: Tensor, down: Tensor) -> str | None:
     """Why none of our backends can compute this module, as words that follow "it"."""
     if getattr(module, "has_post_expert_norm", False):
         return "has no place for a norm after each expert."
@@ -111,12 +112,12 @@ def _decide(
     """The activation's name and limit, why `backend` cannot run if it cannot, and what to use instead."""
     activation = Activation(_CUSTOM) if outline is None else _recognise(outline, width)
     workload = Workload(device, dtype, activation, hidden, width)
-    refusal = _LOADED[backend].obstacle(workload)
+    refusal = _LOADED[backend].unsupported_reason(workload)
     if activation.name == _CUSTOM and backend not in _UNFUSED:
         refusal = f"fuses the activation, and that of these experts is none of {', '.join(ACTIVATIONS)}."
     if refusal is None:
         return activation.name, activation.limit, None, ""
-    others = [name for name in _UNFUSED if _LOADED[name].obstacle(workload) is None]
+    others = [name for name in _UNFUSED if _LOADED[name].unsupported_reason(workload) is None]
     remedy = f'experts_implementation="moe_{others[0]}" will run here.' if others else _THEIRS
     # The backends speak of our trainer's keys, which do not exist here.
     return activation.name, None, re.sub(r" Set trainer\.\S+|\b(moe|model)\.(?=\w+[= ])", "", refusal), remedy

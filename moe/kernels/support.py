@@ -6,7 +6,7 @@ import importlib.util
 import torch
 
 
-def triton_obstacle(device: torch.device) -> str | None:
+def triton_unsupported_reason(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, as words that follow "it"; None if they can."""
     need = "needs an NVIDIA GPU of compute capability 8.0 or later (Ampere: A100, RTX 30)"
     if device.type != "cuda" or torch.version.hip:
@@ -21,7 +21,7 @@ def triton_obstacle(device: torch.device) -> str | None:
 
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
-    return triton_obstacle(device) is None
+    return triton_unsupported_reason(device) is None
 
 
 @functools.cache

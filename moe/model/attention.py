@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
+from moe.kernels.policy import fuses
 from moe.kernels.rotary.operators import norm_and_rotate
 from moe.model.rotary import rotate
-from moe.routing.fusion import fuses
 
 
 class RMSNorm(nn.RMSNorm):

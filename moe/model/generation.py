@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from moe.config.errors import require
+from moe.errors import require
 
 
 @torch.inference_mode()

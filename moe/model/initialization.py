@@ -7,10 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from moe.experts.weights import to_local
+from moe.parallel.dtensor import shard_offsets, to_local
 
 _BLOCK_ELEMENTS = 2**18
 
@@ -25,13 +23,6 @@ def initialize(model: nn.Module, seed: int, std: float) -> None:
             to_local(tensor).fill_(1)
         else:
             _fill_normal(tensor, (seed, zlib.crc32(name.encode())), std)
-
-
-def shard_offsets(tensor: Tensor) -> tuple[int, ...]:
-    """Where this rank's shard begins in the whole tensor, along each axis."""
-    if not isinstance(tensor, DTensor):
-        return (0,) * tensor.ndim
-    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
 
 
 def _fill_normal(tensor: Tensor, key: tuple[int, int], std: float) -> None:

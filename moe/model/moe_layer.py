@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from moe.config.errors import UserError
 from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
+from moe.errors import UserError
 from moe.experts.backend import compute_dtype
 from moe.experts.module import Experts
 from moe.model.mlp import MLP

@@ -5,8 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from moe.experts.weights import to_local
-from moe.model.initialization import shard_offsets
+from moe.parallel.dtensor import shard_offsets, to_local
 
 
 class WeightSource(Protocol):

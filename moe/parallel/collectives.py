@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from moe.config.errors import UserError
+from moe.errors import UserError
 
 T = TypeVar("T")
 

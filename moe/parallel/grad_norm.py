@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from moe.experts.weights import to_local
 from moe.parallel.collectives import sum_over_ranks
+from moe.parallel.dtensor import to_local
 
 
 def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:

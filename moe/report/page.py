@@ -12,7 +12,7 @@ from moe.report.figures import CURVES, colour, curve_figure, trade_off_figure
 from moe.report.runs import Run, printable
 from moe.report.settings import Setting
 from moe.report.table import Table, configs_table, left_out_table, notes, runs_table, settings_table
-from moe.training.heat_map import load_figure
+from moe.runs.heat_map import load_figure
 
 
 def render_page(title: str, runs: Sequence[Run], settings: Sequence[Setting]) -> str:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe.config.errors import UserError, require
 from moe.config.schema import IMPLIED
-from moe.training.run_folder import FORMAT_VERSION, read_rows
+from moe.errors import UserError, require
+from moe.runs.folder import FORMAT_VERSION, read_rows
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.kernels.gate.operators import fused_gate
+from moe.kernels.policy import fuses
 from moe.kernels.pypto_gate import gate_logits
-from moe.routing.fusion import fuses
 
 
 class Gate(nn.Linear):

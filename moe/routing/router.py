@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.layer import RouterConfig, TopKConfig, check_routing
+from moe.kernels.policy import fuses, kernel_rule
 from moe.kernels.router.operators import fused_routing
 from moe.routing.balance import bias_direction
-from moe.routing.fusion import fuses, kernel_rule
 from moe.routing.gate import Gate
 from moe.routing.scores import SCORE_FUNCTIONS
 from moe.routing.stats import RoutingStats

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe.config.errors import require_choice
+from moe.errors import require_choice
 from moe.routing.balance import aux_loss_sum
 
 

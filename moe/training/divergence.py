@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from moe.config.errors import require
+from moe.errors import require
 
 
 class DivergenceGuard:

@@ -20,14 +20,14 @@ from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_
 from moe.parallel.sharding import shard_decoder
 from moe.routing.health import max_violation
 from moe.routing.stats import RoutingStats
+from moe.training.callbacks.health import ExpertLoad, routing_metrics
+from moe.training.cuda_graph import CudaGraphStep
 from moe.training.divergence import DivergenceGuard, require_finite
-from moe.training.hardware import DTYPES, keeps_working_weights
-from moe.training.health import ExpertLoad, routing_metrics
-from moe.training.optim import build_optimizer, guard_within_step, learning_rate
-from moe.training.replay import Replay
-from moe.training.step import StepTotals, accumulate_gradients, sum_columns
+from moe.training.objective import StepTotals, accumulate_gradients, sum_columns
+from moe.training.optim.build import build_optimizer, guard_within_step, learning_rate
+from moe.training.precision import MixedPrecision
+from moe.training.resolve import DTYPES, keeps_working_weights
 from moe.training.strategy import ShardedStrategy
-from moe.training.working_weights import WorkingWeights
 
 
 class LanguageModel(LightningModule):
@@ -42,7 +42,7 @@ class LanguageModel(LightningModule):
         self.load: ExpertLoad | None = None  # on the validation text, if that step validates
         self.seconds = 0.0  # of training up to the last step with metrics, without validating and saving
         self._started: float | None = None  # when the step after that one began
-        self.working: WorkingWeights | None = None
+        self.working: MixedPrecision | None = None
         with torch.device("meta"):
             self.decoder = Decoder(config, config.model.vocab_size or stream.corpus.vocab_size)
 
@@ -65,7 +65,7 @@ class LanguageModel(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         config = self.config
         if keeps_working_weights(config):
-            self.working = WorkingWeights(self.decoder, DTYPES[config.trainer.grad_precision])
+            self.working = MixedPrecision(self.decoder, DTYPES[config.trainer.grad_precision])
         return build_optimizer(self.decoder, config.optim, DTYPES[config.trainer.precision], self.working)
 
     def train_dataloader(self) -> TokenStream:
@@ -73,7 +73,7 @@ class LanguageModel(LightningModule):
 
     def on_train_start(self) -> None:
         self.guard = DivergenceGuard(self.device)
-        self.replay = Replay(self.device) if self.config.trainer.cuda_graph else None
+        self.replay = CudaGraphStep(self.device) if self.config.trainer.cuda_graph else None
 
     def teardown(self, stage: str) -> None:
         """Frees the device's memory that Lightning does not know of."""

@@ -12,23 +12,23 @@ from typing import Any
 
 from lightning import Callback
 
-from moe.config.errors import require
 from moe.config.schema import Config
 from moe.data.corpus import Corpus, load_corpus
 from moe.data.stream import TokenStream
 from moe.data.tokenizer import vocab_size_of
+from moe.errors import require
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank
-from moe.training.callbacks import Checkpointer, Reporter
-from moe.training.checkpoint import Progress
-from moe.training.hardware import settle_backend
-from moe.training.health import ExpertLoad
-from moe.training.launch import TERMINATED
-from moe.training.loggers import RunIdentity, check_logger, open_logger
+from moe.plan.plan import require_fits
+from moe.runs.checkpoint import Progress
+from moe.runs.folder import RunFolder
+from moe.runs.resume import ResumePoint, check_pruning, check_resumable, find_resume_point
+from moe.runs.stored_model import open_model
+from moe.training.callbacks.checkpointer import Checkpointer, Reporter
+from moe.training.callbacks.health import ExpertLoad
+from moe.training.callbacks.loggers import RunIdentity, check_logger, open_logger
+from moe.training.launch.ranks import TERMINATED
 from moe.training.module import LanguageModel
-from moe.training.planning.plan import require_fits
-from moe.training.resume import ResumePoint, check_pruning, check_resumable, find_resume_point
-from moe.training.run_folder import RunFolder
-from moe.training.stored_model import open_model
+from moe.training.resolve import resolve
 from moe.training.strategy import build_trainer
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Job:
 def train(job: Job, config: Config) -> float | None:
     """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead."""
     started = time.perf_counter()
-    config = settle_backend(config)
+    config = resolve(config)
     check_logger(config.logger.name)
     on_every_rank(lambda: require_fits(config, config.model.vocab_size or vocab_size_of(config.data)))
     corpus = _load_checked_corpus(config)

@@ -10,10 +10,10 @@ from tokenizers import decoders
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe.commands.main import main
-from moe.config.errors import UserError
 from moe.data.tokenizer import ByteTokenizer, load_tokenizer
+from moe.errors import UserError
 from moe.model.generation import generate
-from moe.training import stored_model
+from moe.runs import stored_model
 from tests.data.corpora import PROSE, train_tokenizer, write
 from tests.support import train
 

@@ -96,7 +96,7 @@ def test_a_typed_group_wins_over_a_recipe(overrides, key, value):
 
 
 def test_a_failure_is_recorded_only_in_the_runs_own_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("moe.training.launch._spawn", lambda work, config: work(config))
+    monkeypatch.setattr("moe.training.launch.ranks._spawn", lambda work, config: work(config))
     with pytest.raises(SystemExit, match="diverged"):
         train(tmp_path / "own", "optim.lr=1e30")
     assert "diverged" in (tmp_path / "own/error.txt").read_text()
@@ -108,7 +108,7 @@ def test_a_failure_is_recorded_only_in_the_runs_own_folder(tmp_path, monkeypatch
 
 
 def test_a_stopped_job_of_a_sweep_says_how_to_continue_it_alone(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("moe.training.launch._spawn", lambda work, config: work(config))
+    monkeypatch.setattr("moe.training.launch.ranks._spawn", lambda work, config: work(config))
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
         patch.setattr(LanguageModel, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGTERM))
         main(["train", *SMALL[1:], "recipe=sweep_router", "trainer.max_steps=2", f"hydra.sweep.dir={tmp_path}"])

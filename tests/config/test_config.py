@@ -4,9 +4,9 @@ import pytest
 from omegaconf import OmegaConf
 
 from moe.commands.hydra_app import ROOT, compose
-from moe.config.errors import UserError
 from moe.config.layout import Layout
 from moe.config.schema import Config
+from moe.errors import UserError
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted((ROOT / "conf").glob("*/*.yaml"))]
 

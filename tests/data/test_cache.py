@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
-from moe.config.errors import UserError
 from moe.data import cache, corpus, encoding
+from moe.errors import UserError
 from tests.data.corpora import JOINED, LINES, load, tokens, write
 from tests.support import finish, start
 

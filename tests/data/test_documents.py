@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from moe.config.errors import UserError
 from moe.data import records, text
+from moe.errors import UserError
 from tests.data.corpora import DOCUMENTS, JOINED, LINES, tokens, write
 
 RAW = LINES.encode()

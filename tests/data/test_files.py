@@ -1,8 +1,8 @@
 import pytest
 
 from moe.commands.hydra_app import compose
-from moe.config.errors import UserError
 from moe.data.corpus import load_corpus
+from moe.errors import UserError
 from tests.data.corpora import tokens, write
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from moe.commands.hydra_app import compose
-from moe.config.errors import UserError
 from moe.data.corpus import Corpus
 from moe.data.stream import TokenStream
+from moe.errors import UserError
 from tests.data.corpora import JOINED, LINES, load, tokens, write
 
 IDS = np.random.default_rng(0).integers(256, size=300).tolist()

@@ -4,9 +4,9 @@ import huggingface_hub
 import pytest
 import tokenizers
 
-from moe.config.errors import UserError
 from moe.data import encoding
 from moe.data.tokenizer import load_tokenizer
+from moe.errors import UserError
 from tests.data.corpora import DOCUMENTS, LINES, PROSE, load, tokens, train_tokenizer, write
 
 TRICKY = " Hé ÿ\xad <|endoftext|> </s>\0\n\n 日本 😀 . n't" + "".join(map(chr, range(1, 0x800, 3)))

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from moe.experts.backends import sonicmoe
-from moe.experts.sonic_kernel import HUB_REPO, load_sonic
+from moe.experts.sonicmoe import backend as sonicmoe
+from moe.experts.sonicmoe.loading import HUB_REPO, load_sonic
 
 DOUBLE = Path(__file__).with_name("sonic_double")
 
@@ -20,7 +20,7 @@ def sonic_from(route, folder, source=DOUBLE):
     """`source` as an installed `package`, or as a local copy of the `hub` kernel for the real `kernels` library."""
     with pytest.MonkeyPatch.context() as patch:
         if source == DOUBLE:
-            patch.setattr(sonicmoe, "_device_obstacle", lambda device: None)
+            patch.setattr(sonicmoe, "_unsupported_device_reason", lambda device: None)
         if route == "package":
             target = shutil.copytree(source, folder / "sonicmoe")
             patch.syspath_prepend(folder)

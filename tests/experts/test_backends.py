@@ -40,13 +40,15 @@ class Target:
     def backend(self):
         return load_backend(self.name)
 
-    def obstacle(self, activation="swiglu", hidden=64, width=32):
-        return self.backend.obstacle(Workload(self.device, torch.bfloat16, Activation(activation), hidden, width))
+    def unsupported_reason(self, activation="swiglu", hidden=64, width=32):
+        return self.backend.unsupported_reason(
+            Workload(self.device, torch.bfloat16, Activation(activation), hidden, width)
+        )
 
     def problem(self, **settings):
         sizes = {key: settings[key] for key in ("activation", "hidden", "width") if key in settings}
-        if obstacle := self.obstacle(**sizes):
-            pytest.skip(f"{self.name} {obstacle}")
+        if reason := self.unsupported_reason(**sizes):
+            pytest.skip(f"{self.name} {reason}")
         return make_problem(**settings).to(self.device, self.dtype)
 
     def check(self, problem, **options):
@@ -54,7 +56,7 @@ class Target:
 
 
 def _targets():
-    cpu = [name for name in BACKENDS if not Target(name, torch.device("cpu"), torch.float32, 0).obstacle()]
+    cpu = [name for name in BACKENDS if not Target(name, torch.device("cpu"), torch.float32, 0).unsupported_reason()]
     gpu = [pytest.param(f"{name}-cuda", marks=pytest.mark.gpu) for name in BACKENDS if name != "npu"]
     return [*(f"{name}-cpu" for name in cpu), *DOUBLES, *gpu]
 

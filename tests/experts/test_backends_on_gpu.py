@@ -14,8 +14,8 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(params=[name for name in BACKENDS if name != "reference"])
 def backend(request):
     module = load_backend(request.param)
-    if obstacle := module.obstacle(Workload(torch.device("cuda"), torch.bfloat16, Activation(), 64, 32)):
-        pytest.skip(f"{request.param} {obstacle}")
+    if reason := module.unsupported_reason(Workload(torch.device("cuda"), torch.bfloat16, Activation(), 64, 32)):
+        pytest.skip(f"{request.param} {reason}")
     yield module
     torch.cuda.empty_cache()
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from moe import MoEConfig, MoELayer, TopKConfig
-from moe.config.errors import UserError
-from moe.experts import sonic_kernel
+from moe.errors import UserError
 from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
-from moe.experts.backends import sonicmoe
+from moe.experts.sonicmoe import backend as sonicmoe
+from moe.experts.sonicmoe import loading as sonic_kernel
 from tests.experts.cases import make_problem, oracle, solve
 from tests.experts.sonic_sources import sonic_from
 from tests.support import assert_close
@@ -30,7 +30,7 @@ def test_needs_hopper(monkeypatch):
     assert "this run is on the CPU" in refusal()
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "NVIDIA A100")
-    assert "NVIDIA A100 has 8.0" in sonicmoe.obstacle(replace(WORKLOAD, device=torch.device("cuda")))
+    assert "NVIDIA A100 has 8.0" in sonicmoe.unsupported_reason(replace(WORKLOAD, device=torch.device("cuda")))
 
 
 @pytest.mark.parametrize(
@@ -98,8 +98,8 @@ def test_a_layer_compiles_to_one_graph_with_one_opaque_node(tmp_path):
 
 @pytest.mark.gpu
 def test_the_real_kernel_through_the_path_for_unknown_builds(monkeypatch):
-    if obstacle := sonicmoe.obstacle(replace(WORKLOAD, device=torch.device("cuda"))):
-        pytest.skip(obstacle)
+    if reason := sonicmoe.unsupported_reason(replace(WORKLOAD, device=torch.device("cuda"))):
+        pytest.skip(reason)
     unknown = replace(sonic_kernel.load_sonic(), skips_orphans=False)
     monkeypatch.setattr(sonicmoe, "load_sonic", lambda: unknown)
     problem = make_problem(sentinels=0.5).to("cuda", torch.bfloat16)

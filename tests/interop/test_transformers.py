@@ -18,10 +18,10 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moe.config.errors import UserError
+from moe.errors import UserError
 from moe.experts.activations import Activation
 from moe.experts.backend import BACKENDS
-from moe.experts.backends import sonicmoe
+from moe.experts.sonicmoe import backend as sonicmoe
 from moe.interop import transformers as interop
 from tests.experts.cases import LIMIT, make_problem
 from tests.experts.test_backends import DOUBLES, nan_scratch
@@ -85,8 +85,10 @@ def target(request, tmp_path, monkeypatch):
     if place == "cuda":
         yield Target(f"moe_{name}", "cuda", torch.bfloat16, 2e-2)
         return
-    obstacle = sonicmoe.obstacle  # its double also computes in fp32
-    monkeypatch.setattr(sonicmoe, "obstacle", lambda workload: obstacle(replace(workload, dtype=torch.bfloat16)))
+    reason = sonicmoe.unsupported_reason  # its double also computes in fp32
+    monkeypatch.setattr(
+        sonicmoe, "unsupported_reason", lambda workload: reason(replace(workload, dtype=torch.bfloat16))
+    )
     with DOUBLES.get(request.param, contextlib.nullcontext)(tmp_path):
         yield Target(f"moe_{name}")
 

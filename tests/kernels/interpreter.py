@@ -45,7 +45,7 @@ def fusing_on_cpu(function):
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
     with (
-        mock.patch("moe.routing.fusion.runs_triton", lambda device: True),
+        mock.patch("moe.kernels.policy.runs_triton", lambda device: True),
         mock.patch.multiple(InterpreterBuilder, create_dot=dot_in_fp32, create_fp_trunc=rounded),
         np.errstate(all="ignore"),  # infinities are part of the arithmetic
     ):

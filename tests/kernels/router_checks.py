@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from moe import RouterConfig, TopKConfig
 from moe.interop import megatron
+from moe.kernels import policy as fusion
 from moe.kernels.router import dense_operators, operators
-from moe.routing import fusion
 from moe.routing.router import Router
 from tests.support import assert_close
 

@@ -171,7 +171,7 @@ def test_hopper_tiles_fit_its_shared_memory():
         ("cuda", (8, 0), torch.float64, "no kernels for torch.float64"),
     ],
 )
-def test_obstacles(monkeypatch, device, capability, dtype, words):
+def test_unsupported_reasons(monkeypatch, device, capability, dtype, words):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla T4")
-    assert words in TRITON.obstacle(Workload(torch.device(device), dtype, Activation(), 64, 32))
+    assert words in TRITON.unsupported_reason(Workload(torch.device(device), dtype, Activation(), 64, 32))

@@ -8,9 +8,9 @@ import torch
 
 from moe import MoEConfig, MoELayer, TopKConfig
 from moe.config.layer import SCORES
+from moe.kernels import policy as fusion
 from moe.kernels.router.operators import fused_routing
 from moe.kernels.router.rule import Rule
-from moe.routing import fusion
 from moe.routing.scores import SCORE_FUNCTIONS, ScoreFunction
 from tests.kernels import router_checks as checks
 from tests.kernels.interpreter import fusing_on_cpu

@@ -10,8 +10,8 @@ from moe.experts.backend import load_backend
 from moe.kernels.experts import operators
 from moe.kernels.experts.buffers import Inputs
 from moe.model.loss import cross_entropy_sum
-from moe.training.optim import guard_within_step
-from moe.training.working_weights import CopyingAdamW
+from moe.training.optim.build import guard_within_step
+from moe.training.precision import CopyingAdamW
 from tests.experts.cases import apply_backend, make_problem, solve
 from tests.support import assert_close
 

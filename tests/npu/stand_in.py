@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from moe.experts.backends import npu
+from moe.experts.npu import backend as npu
 from tests.npu.double import make_module
 
 

@@ -9,12 +9,13 @@ import torch
 
 from moe.commands.hydra_app import compose
 from moe.commands.main import main
-from moe.config.errors import UserError
-from moe.experts.backends import npu
+from moe.errors import UserError
+from moe.experts.npu import backend as npu
 from moe.kernels import pypto_gate
-from moe.training import checkpoint, run
-from moe.training.console import configure_console
-from moe.training.hardware import settle_backend, settle_device
+from moe.runs import checkpoint
+from moe.training import run
+from moe.training.launch.console import configure_console
+from moe.training.resolve import resolve, resolve_device
 from tests.experts.cases import make_problem, solve
 from tests.npu.double import OPERATORS
 from tests.npu.stand_in import npu_stand_in
@@ -28,7 +29,7 @@ BY_MAP, BY_INDEX = "npu_moe_token_permute_with_routing_map", "npu_moe_token_perm
 
 def configure(overrides):
     # By position, since a run of spaces gives tokens whose scores differ only by rounding.
-    return settle_device(compose([*SMALL, "topk.k=4", "moe.drop_by=position", *overrides.split()]))
+    return resolve_device(compose([*SMALL, "topk.k=4", "moe.drop_by=position", *overrides.split()]))
 
 
 def train_with_double(job, config):
@@ -94,28 +95,28 @@ def test_fusion_that_cannot_be_had(overrides, stack, remedy, capsys):
     configure_console()
     with npu_stand_in(**stack):
         with pytest.raises(UserError, match=remedy):
-            settle_backend(configure(f"backend.permute_fusion=true {overrides}"))
-        assert settle_backend(configure(overrides)).backend.permute_fusion == "false"
+            resolve(configure(f"backend.permute_fusion=true {overrides}"))
+        assert resolve(configure(overrides)).backend.permute_fusion == "false"
     assert remedy in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("cann", ["8.3.RC1", "8.5.0", "9.2.0", "10.0.0"])
 def test_auto_takes_the_npu_and_fuses(cann):
     with npu_stand_in(cann=cann):
-        backend = settle_backend(configure(f"{EP} {PADDED}")).backend
+        backend = resolve(configure(f"{EP} {PADDED}")).backend
     assert (backend.name, backend.permute_fusion) == ("npu", "true")
 
 
 @pytest.mark.parametrize("option", ["backend.permute_fusion=true", "backend.gate=pypto"])
 def test_npu_options_are_refused_elsewhere(option):
     with pytest.raises(UserError, match="is an option of backend=npu"):
-        settle_backend(configure(option))
+        resolve(configure(option))
 
 
 def test_the_pypto_gate_is_checked_and_then_trains(tmp_path, monkeypatch):
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
     with npu_stand_in(), pytest.raises(UserError, match=r"simulation mode.*backend.gate=matmul"):
-        settle_backend(configure("backend.gate=pypto"))
+        resolve(configure("backend.gate=pypto"))
 
     token_counts = []
 
@@ -158,7 +159,9 @@ LIGHTNING_ON_TWO_NPUS = """
 import os, torch, torch.distributed as dist
 from unittest import mock
 from moe.commands.hydra_app import compose
-from moe.training import hardware, launch, strategy
+from moe.training import resolve as hardware
+from moe.training.launch import ranks as launch
+from moe.training import strategy
 from tests.npu.stand_in import npu_stand_in
 
 with npu_stand_in() as module:
@@ -167,7 +170,7 @@ with npu_stand_in() as module:
 
     def describe(config):
         trainer = strategy.build_trainer(config, [])
-        backend = hardware.settle_backend(config).backend.name
+        backend = hardware.resolve(config).backend.name
         print(trainer.accelerator.name(), trainer.strategy.root_device, config.trainer.precision, backend)
 
     launch.launch(describe, compose())

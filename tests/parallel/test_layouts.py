@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 
 from moe.commands.hydra_app import compose
-from moe.config.errors import UserError
-from moe.experts.weights import to_local
+from moe.errors import UserError
 from moe.model.initialization import initialize
+from moe.parallel.dtensor import to_local
 from moe.training import module
-from moe.training.hardware import settle_device
-from moe.training.tracing import trace_step
-from moe.training.verification import judge, reference_config
+from moe.training.resolve import resolve_device
+from moe.verify.tracing import trace_step
+from moe.verify.verification import judge, reference_config
 from tests.support import SMALL, assert_close
 
 LAYOUTS = {
@@ -42,7 +42,7 @@ BALANCES = {
 
 
 def configure(*overrides):
-    return settle_device(compose([*SMALL, "data.global_batch=8", *" ".join(overrides).split()]))
+    return resolve_device(compose([*SMALL, "data.global_batch=8", *" ".join(overrides).split()]))
 
 
 def crowding_the_first_experts(model, seed, std):

@@ -12,7 +12,7 @@ from moe.commands.main import main
 from moe.report.figures import overview_figure
 from moe.report.runs import read_runs
 from moe.report.settings import pool
-from moe.training.heat_map import load_figure
+from moe.runs.heat_map import load_figure
 from tests.report.sweeps import write_failure, write_run
 from tests.support import finish, start, train
 

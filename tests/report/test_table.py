@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from moe.config.errors import UserError
+from moe.errors import UserError
 from moe.report.noise import paired_difference
 from moe.report.runs import read_runs
 from moe.report.settings import pool

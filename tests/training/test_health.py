@@ -10,8 +10,8 @@ from moe.data.corpus import load_corpus
 from moe.data.stream import Batch, TokenStream
 from moe.model.decoder import Decoder
 from moe.routing.stats import RoutingStats
-from moe.training import health
-from moe.training.step import accumulate_gradients
+from moe.training.callbacks import health
+from moe.training.objective import accumulate_gradients
 from tests.routing.tokens import A, B, plain_router
 from tests.support import SMALL, assert_close, train
 

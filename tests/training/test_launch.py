@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from moe.training.checkpoint import verify_checkpoint
-from moe.training.paths import checkpoints_in
+from moe.runs.checkpoint import verify_checkpoint
+from moe.runs.paths import checkpoints_in
 from tests.support import SMALL, assert_close, finish, read_rows, start, train
 
 ENDLESS = [*SMALL, "trainer.max_steps=1000000", "trainer.checkpoint_every=null", "trainer.val_every=null"]
@@ -115,7 +115,7 @@ SLOW_GLOO = """
 import contextlib, os, sys, weakref
 import torch, torch.distributed as dist
 from moe.commands.hydra_app import compose
-from moe.training.launch import launch
+from moe.training.launch.ranks import launch
 
 os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
 groups, sent = [], weakref.WeakSet()

@@ -7,14 +7,14 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from moe.commands.hydra_app import compose
-from moe.config.errors import UserError
-from moe.experts.weights import to_local
+from moe.errors import UserError
 from moe.model.decoder import Decoder
-from moe.model.initialization import initialize, shard_offsets
+from moe.model.initialization import initialize
+from moe.parallel.dtensor import shard_offsets, to_local
 from moe.parallel.meshes import build_meshes
 from moe.parallel.sharding import shard_decoder
-from moe.training.checkpoint import Progress, load_checkpoint, save_checkpoint, training_state
-from moe.training.optim import build_optimizer
+from moe.runs.checkpoint import Progress, load_checkpoint, save_checkpoint, training_state
+from moe.training.optim.build import build_optimizer
 from tests.support import SMALL, assert_close, train, without_timing
 
 MUON = ["optim=muon", "optim.lr=0.1", "topk.k=2"]  # steps as large as the weights, so that neither hides the other

@@ -6,8 +6,8 @@ import pytest
 
 from moe.commands.hydra_app import compose
 from moe.commands.main import main
-from moe.config.errors import UserError
-from moe.training.planning.plan import GIB, make_plan
+from moe.errors import UserError
+from moe.plan.plan import GIB, make_plan
 from tests.support import ROOT, assert_close, train
 
 # transformers' counts for these architectures, without multi-token prediction.
@@ -52,7 +52,7 @@ def test_trains_when_shrunk(tmp_path, recipe):
 @pytest.mark.parametrize("recipe", SWEEPS)
 def test_a_sweep_has_three_seeds_of_settings_that_differ(tmp_path, monkeypatch, recipe):
     configs = []
-    monkeypatch.setattr("moe.training.launch.launch", lambda work, config, isolate: configs.append(config))
+    monkeypatch.setattr("moe.training.launch.ranks.launch", lambda work, config, isolate: configs.append(config))
     main(["train", f"recipe={recipe}", f"hydra.sweep.dir={tmp_path}"])
     settings = Counter(repr(replace(config, seed=0)) for config in configs)
     assert len(set(map(repr, configs))) == SWEEPS[recipe] and set(settings.values()) == {3}

@@ -10,11 +10,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from moe.commands.hydra_app import ROOT, compose
+from moe.plan.plan import make_plan
+from moe.runs.checkpoint import TensorReader
+from moe.runs.paths import checkpoints_in
 from moe.training import module
-from moe.training.checkpoint import TensorReader
-from moe.training.optim import learning_rate
-from moe.training.paths import checkpoints_in
-from moe.training.planning.plan import make_plan
+from moe.training.optim.build import learning_rate
 from tests.support import SMALL, assert_close, read_rows, train, without_timing
 
 METRICS = {"train/loss", "train/aux_loss", "train/z_loss", "train/grad_norm", "train/lr", "train/tokens"}

@@ -3,7 +3,7 @@ import time
 import pytest
 import wandb
 
-from moe.training import loggers
+from moe.training.callbacks import loggers
 from tests.support import train
 from tests.wandb_files import read_runs
 

@@ -1,0 +1,1 @@
+"""Huawei's Ascend NPUs, through torch_npu."""

@@ -1,0 +1,27 @@
+"""A plain loop over the experts: slow, and the oracle of every other backend."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe.experts.backend import Hints, Workload
+from moe.experts.weights import ExpertWeights
+
+
+def unsupported_reason(workload: Workload) -> str | None:
+    return None
+
+
+@torch.compiler.disable  # every shape depends on the data
+def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
+    def each(stacked: Tensor | None) -> list[Tensor | None]:
+        return [None] * experts.num_experts if stacked is None else list(stacked.unbind())
+
+    gate_up_biases, down_biases = each(experts.gate_up_bias), each(experts.down_bias)
+    output = torch.zeros_like(hidden, dtype=weights.dtype)
+    # Idle experts are not skipped: their gradients must be zeros, not None, or sharded ranks would wait for them.
+    for expert, (gate_up, down) in enumerate(zip(experts.gate_up.unbind(), experts.down.unbind(), strict=True)):
+        tokens, slots = torch.where(expert_ids == expert)
+        inner = experts.activate(F.linear(hidden[tokens], gate_up, gate_up_biases[expert]))
+        output.index_add_(0, tokens, F.linear(inner, down, down_biases[expert]) * weights[tokens, slots, None])
+    return output.to(hidden.dtype)

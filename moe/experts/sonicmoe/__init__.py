@@ -1,0 +1,1 @@
+"""SonicMoE's fused kernels, for Hopper and later."""

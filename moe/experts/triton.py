@@ -1,0 +1,22 @@
+"""Our own fused kernels, for Ampere and later. They need only the Triton that PyTorch's CUDA build brings."""
+
+import torch
+from torch import Tensor
+
+from moe.experts.backend import Hints, Workload
+from moe.experts.weights import ExpertWeights
+from moe.kernels.experts.buffers import Form, Inputs
+from moe.kernels.experts.operators import fused_experts
+from moe.kernels.support import triton_unsupported_reason
+
+
+def unsupported_reason(workload: Workload) -> str | None:
+    if workload.device.type == "cuda" and workload.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"has no kernels for {workload.dtype}."
+    return triton_unsupported_reason(workload.device)
+
+
+def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
+    inputs = Inputs(hidden, weights, experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias)
+    form = Form(experts.activation.name, experts.activation.limit, experts.interleaved)
+    return fused_experts(inputs, expert_ids, form, hints.max_slots, hints.gradient_sums)

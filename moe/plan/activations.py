@@ -1,0 +1,70 @@
+"""The bytes that one micro-batch's forward pass keeps for backward, following moe/model/ line by line."""
+
+from moe.config.schema import Config
+from moe.plan.dispatch import expert_rows, micro_tokens, rows_per_peer
+from moe.training.resolve import DTYPES
+
+_FUSED_BACKENDS = ("sonicmoe", "triton")
+
+
+class Activations:
+    """Of a config with no `auto` left. Vectors of one number per token or head are left out."""
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.model = config, config.model
+        self.tokens = micro_tokens(config)
+        self.item = DTYPES[config.trainer.precision].itemsize
+        self.on_cpu = config.trainer.accelerator == "cpu"
+        self.fused = config.trainer.accelerator == "cuda" and config.backend.fuses_the_rest  # router and loss
+        self.stream = self.tokens * self.model.hidden * self.item  # one copy of the hidden states
+
+    def block(self, is_sparse: bool) -> float:
+        mlp = self._moe() if is_sparse else self._mlp(self.model.dense_size)
+        return 2 * self.normed(self.model.hidden) + self._attention() + mlp
+
+    def normed(self, width: int) -> float:
+        """A norm, and the projections that keep its output."""
+        return self._norm(width) + self.tokens * width * self.item
+
+    def expert_workspace(self) -> float:
+        """What the experts' backward adds for a moment: the gradients of their rows."""
+        wide = 1 if self.config.backend.name in _FUSED_BACKENDS else 2
+        return expert_rows(self.config) * (wide * self.model.hidden + 2 * self.model.expert_width) * self.item
+
+    def _norm(self, width: int) -> float:
+        """The fused kernel keeps its input. A CPU has none, and keeps the input and the normalised values in fp32."""
+        return self.tokens * width * (8 if self.on_cpu else self.item)
+
+    def _attention(self) -> float:
+        model = self.model
+        key_heads, value_size = model.num_kv_heads, model.value_dim or model.head_size
+        query_and_key = (model.heads + key_heads) * model.head_size
+        kept: float = self.tokens * (query_and_key + (key_heads + model.heads) * value_size) * self.item
+        if model.qk_norm != "none":
+            kept += self._norm(query_and_key)
+        if model.kv_rank is not None:  # the latents, and the unrotated keys, which share a buffer with the values
+            kept += self.normed(model.kv_rank + (model.q_rank or 0))
+            kept += self.tokens * model.heads * (model.head_size - model.rotary_size) * self.item
+        # Where no fused attention kernel applies, PyTorch keeps the probabilities, in fp32.
+        unfused = value_size != model.head_size if self.on_cpu else self.item == 4 and key_heads != model.heads
+        return kept + unfused * self.tokens * model.heads * self.config.data.seq_len * 4
+
+    def _mlp(self, width: int) -> float:
+        """Gate, up, the activated gate and the product."""
+        return self.tokens * 4 * width * self.item
+
+    def _moe(self) -> float:
+        config, hidden, width = self.config, self.model.hidden, self.model.expert_width
+        if self.fused:  # the fp32 logits
+            router = self.tokens * 4 * config.moe.num_experts
+        else:  # in fp32: the gate's input, then logits, log-scores and scores
+            router = self.tokens * 4 * (hidden * (self.item != 4) + 3 * config.moe.num_experts)
+        if config.backend.name in _FUSED_BACKENDS:  # the pre-activation, and the tokens if they came from other ranks
+            arrived = config.layout.ep * rows_per_peer(config) if config.layout.ep > 1 else 0
+            routed = expert_rows(config) * 2 * width + arrived * hidden
+        elif config.backend.name == "reference":  # it also keeps each row's output, and that weighted in fp32
+            routed = self.tokens * config.topk.k * (2 * hidden + 4 * width + hidden * 4 // self.item)
+        else:  # the gathered rows, what an MLP keeps, and its product weighted
+            routed = expert_rows(config) * (hidden + 5 * width)
+        indices = expert_rows(config) * 40
+        return router + routed * self.item + indices + self._mlp(config.moe.num_shared * width)

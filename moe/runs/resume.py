@@ -1,0 +1,112 @@
+"""Finding the checkpoint that `resume=` means, and checking that this run may continue it."""
+
+import logging
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from moe.config.schema import IMPLIED, Config
+from moe.errors import UserError, require
+from moe.parallel.collectives import on_first_rank
+from moe.runs.checkpoint import DamagedCheckpoint, Progress, verify_checkpoint
+from moe.runs.paths import checkpoints_in, is_checkpoint, step_of
+
+log = logging.getLogger(__name__)
+
+# What fixes the function that the weights compute, or the batch of each step.
+_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "data.", "optim.name")
+_FREE = (
+    "moe.pad_to_capacity",
+    "model.recompute",
+    "model.compile",
+    "data.path",
+    "data.tokenizer",
+    "data.text_field",
+    "data.token_dtype",
+    "data.micro_batch",
+    "data.max_val_tokens",
+)
+# These may change, but a forgotten override would do so silently.
+_TRAJECTORY = ("balance.", "optim.")
+_REPORTED = (*_TRAJECTORY, "trainer.max_steps", "trainer.grad_precision")
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    path: Path
+    progress: Progress
+    damaged: list[Path]  # newer checkpoints that were passed over
+
+    @property
+    def run_folder(self) -> Path:
+        return self.path.parent.parent
+
+    def is_continued_by(self, config: Config) -> bool:
+        """False for a branch: a run that leaves later checkpoints behind, or trains differently from here on."""
+        whole = set(checkpoints_in(self.run_folder)) - set(self.damaged)
+        changed = any(key.startswith(_TRAJECTORY) for key in _changes(self, config))
+        return not changed and all(step_of(path) <= self.progress.step for path in whole)
+
+
+def find_resume_point(resume: str, called: str = "resume=") -> ResumePoint:
+    path = Path(resume).expanduser().resolve()
+    if on_first_rank(lambda: is_checkpoint(path)):
+        return ResumePoint(path, verify_checkpoint(path), [])
+    damaged: list[Path] = []
+    for candidate in reversed(on_first_rank(lambda: checkpoints_in(path))):
+        try:
+            return ResumePoint(candidate, verify_checkpoint(candidate), damaged)
+        except DamagedCheckpoint as error:
+            log.warning(f"{error} Falling back to the one before it.")
+            damaged.append(candidate)
+    problem = "holds no whole checkpoint" if path.exists() else "does not exist"
+    raise UserError(f"{called}{resume} {problem}. Name a run's folder, or one of its checkpoints/step-* folders.")
+
+
+def check_resumable(point: ResumePoint, config: Config, data_fingerprint: str) -> None:
+    changes = _changes(point, config)
+    refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
+    if data_fingerprint != point.progress.data_fingerprint:
+        then = point.progress.config["data"]["path"]
+        refused.append(f"data.path={_show(config.data.path)} (the checkpoint read other tokens, from {_show(then)})")
+    require(
+        not refused,
+        "\n  ".join([f"Cannot resume {point.path} with another model or other data:", *refused])
+        + "\nRepeat the run's overrides; its run.json lists them.",
+    )
+    require(
+        point.progress.step <= config.trainer.max_steps,
+        f"trainer.max_steps={config.trainer.max_steps} is below the checkpoint's {point.progress.step}. Raise it.",
+    )
+    log.info(f"Resuming {point.path} after step {point.progress.step}.")
+    for key, text in changes.items():
+        if key.startswith(_REPORTED):
+            log.info(f"Changed: {text}.")
+
+
+def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> None:
+    """Forgetting the override must not delete the checkpoints that the run was told to keep."""
+    then, now = point.progress.config["trainer"]["keep_checkpoints"], config.trainer.keep_checkpoints
+    require(
+        now is None or now >= (then or math.inf) or any("trainer.keep_checkpoints=" in each for each in overrides),
+        f"The run had trainer.keep_checkpoints={_show(then)}, and {now} would delete some of its checkpoints. "
+        "Type the value that you want.",
+    )
+
+
+def _changes(point: ResumePoint, config: Config) -> dict[str, str]:
+    then, now = IMPLIED | _flatten(point.progress.config), _flatten(asdict(config))
+    differing = (key for key in now if key in then and now[key] != then[key])
+    return {key: f"{key}={_show(now[key])} (the checkpoint has {_show(then[key])})" for key in differing}
+
+
+def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    flat = {key: value for key, value in config.items() if not isinstance(value, dict)}
+    groups = {group: keys for group, keys in config.items() if isinstance(keys, dict)}
+    return flat | {f"{group}.{key}": value for group, keys in groups.items() for key, value in keys.items()}
+
+
+def _show(value: Any) -> str:
+    """As it is typed in an override."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,73 @@
+"""A trained model wherever it is stored: a run's folder, a checkpoint, a Hugging Face folder or the Hub."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
+from moe.config.model import Architecture, ModelConfig
+from moe.hub.reading import HubModel
+from moe.model.decoder import Decoder
+from moe.model.weights import load_weights
+from moe.runs.checkpoint import TensorReader
+from moe.runs.paths import checkpoints_in, is_checkpoint
+from moe.runs.resume import find_resume_point
+
+
+class TrainedModel:
+    """The weights in one of our checkpoints, without the optimizer's state."""
+
+    def __init__(self, source: str) -> None:
+        point = find_resume_point(source, called="The run ")
+        config, self._tensors = point.progress.config, TensorReader(point.path)
+        model = ModelConfig(**config["model"])
+        self.architecture = Architecture(
+            model=replace(
+                model,
+                vocab_size=(self._tensors.shape("model.lm_head.weight") or [0])[0],
+                max_positions=max(model.max_positions or 0, config["data"]["seq_len"]),
+            ),
+            moe=MoEConfig(**config["moe"]),
+            router=RouterConfig(**config["router"]),
+            topk=TopKConfig(**config["topk"]),
+            backend=BackendConfig(name="auto"),
+        )
+        self.seq_len: int = config["data"]["seq_len"]
+        self.tokenizer = str(point.path) if (point.path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
+
+    def check(self) -> None:
+        """Opening it has verified its checksums."""
+
+    def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
+        return self._tensors.read(f"model.{name}")[part]
+
+
+def open_model(source: str) -> TrainedModel | HubModel:
+    path = Path(source).expanduser()
+    is_ours = is_checkpoint(path) or checkpoints_in(path) or (path / "run.json").exists()
+    return TrainedModel(source) if is_ours else HubModel(source)
+
+
+class _LogitsOnly(Decoder):
+    def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
+        return super().forward(tokens).logits
+
+
+def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
+    """A module in eval mode that maps token ids [B, S] to logits [B, S, V]. It is fp32, on the CPU, and drops no token.
+
+    `path` is a run's folder (its newest whole checkpoint), a checkpoint, a Hugging Face folder or a Hub id.
+    """
+    return build_model(open_model(os.fspath(path)))
+
+
+def build_model(stored: TrainedModel | HubModel) -> torch.nn.Module:
+    stored.check()
+    architecture = stored.architecture.for_inference()
+    with torch.device("meta"):
+        model = _LogitsOnly(architecture, architecture.model.vocab_size or 0)
+    load_weights(model.to_empty(device="cpu"), stored)
+    return model.eval()

@@ -1,0 +1,1 @@
+"""Finding the devices, and starting a process for each."""

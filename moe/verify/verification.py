@@ -1,0 +1,122 @@
+"""One small step of a user's routing, backend and layout, against one process in fp32 with the reference backend."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe.config.layer import DEFAULT_LIMITS, BackendConfig
+from moe.config.layout import ParallelConfig
+from moe.config.schema import Config
+from moe.verify.tracing import Trace, trace_step
+
+# By relative norm. bf16 rounds at 4e-3, and a gradient has been through some dozens of roundings.
+TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2}
+# The share of slots that may go to another expert than in the reference, since rounding turns near-ties.
+REROUTED_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
+
+_KINDS = {
+    r"\.router\.": "gate",
+    r"\.experts\.gate_up": "experts, gate and up",
+    r"\.experts\.down": "experts, down",
+    r"\.shared_experts\.": "shared experts",
+    r"norm\.": "norms",
+    r"\.self_attn\.": "attention",
+    r"\.mlp\.": "dense MLP",
+    r"embed_tokens": "embedding",
+    r"lm_head": "head",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    what: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance  # NaN fails
+
+
+def shrink(config: Config) -> Config:
+    """Keeps the routing, the balance, the backend, the layout and the kind of block; two micro-batches per rank."""
+    model, balance, dense = config.model, config.balance, min(config.model.dense_layers, 1)
+    sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": dense + 2, "dense_layers": dense}
+    heads: dict[str, Any] = {"heads": 4, "kv_heads": 4 if model.num_kv_heads == model.heads else 2, "head_dim": 32}
+    heads["rotary_dim"] = 32 if model.rotary_size == model.head_size else 16
+    if model.kv_rank is not None:
+        heads |= {"kv_rank": 32, "q_rank": model.q_rank and 48, "value_dim": 16}
+    return replace(
+        config,
+        model=replace(model, **sizes, **heads, vocab_size=None, dense_width=None, init_std=0.02),
+        data=replace(config.data, seq_len=32, micro_batch=2, global_batch=4 * config.trainer.world_size),
+        # Faint coefficients, and a limit that no small model reaches, would hide a fault in what they govern.
+        moe=replace(config.moe, activation_limit=0.6 if config.moe.activation in DEFAULT_LIMITS else None),
+        balance=replace(
+            balance,
+            aux_coeff=balance.aux_coeff and max(balance.aux_coeff, 0.1),
+            z_coeff=balance.z_coeff and max(balance.z_coeff, 0.01),
+            global_counts="exact",  # the running estimate differs by layout, by design
+        ),
+    )
+
+
+def trace_small_step(config: Config) -> tuple[Config, Trace]:
+    """What each rank of `moe verify` runs. The config is the one that ran, with the launcher's number of ranks."""
+    small = shrink(config)
+    return small, trace_step(small)
+
+
+def reference_config(config: Config) -> Config:
+    """One process on the CPU. The micro-batches stay as they are, since they define capacity and their aux loss."""
+    single = ParallelConfig(fsdp=False, replicate=1, ep=1, dispatcher="all_to_all", prefetch=False, collectives="auto")
+    return replace(
+        config,
+        backend=BackendConfig(name="reference"),
+        parallel=single,
+        model=replace(config.model, recompute=False, compile=False),
+        trainer=replace(config.trainer, accelerator="cpu", precision="fp32", devices=1, num_nodes=1),
+    )
+
+
+def judge(config: Config, trace: Trace) -> list[Finding]:
+    """Compares `trace`, which is a step of `config`, with the reference."""
+    plain, precision = reference_config(config), config.trainer.precision
+    reference = trace_step(plain, trace)
+    findings = compare(trace, reference, precision)
+    if precision == "fp32" or config.moe.activation in ("swiglu", "geglu"):
+        return findings
+    # At a kink, rounding flips the derivative itself. What that costs is measured on the reference backend.
+    rounded = trace_step(replace(plain, trainer=replace(plain.trainer, precision=precision)), trace)
+    return [
+        replace(finding, tolerance=max(finding.tolerance, 2 * noise.error))
+        for finding, noise in zip(findings, compare(rounded, reference, precision), strict=True)
+    ]
+
+
+def compare(trace: Trace, reference: Trace, precision: str) -> list[Finding]:
+    """The error of each loss, and the worst among the tensors of each kind of gradient."""
+    tolerance = TOLERANCES[precision]
+    findings = [
+        Finding(name, abs(trace.metrics[name] / reference.metrics[name] - 1), tolerance)
+        for name in ("train/loss", "train/aux_loss", "train/z_loss", "train/grad_norm")
+    ]
+    errors = defaultdict(list)
+    for name, expected in reference.gradients.items():
+        kind = next(kind for pattern, kind in _KINDS.items() if re.search(pattern, name))
+        errors[kind].append(_relative_error(trace.gradients[name], expected))
+    findings += [
+        Finding(f"gradient: {kind}", torch.tensor(each).max().item(), tolerance) for kind, each in errors.items()
+    ]
+    findings.append(Finding("selection bias update", _relative_error(trace.bias_updates, reference.bias_updates), 0.0))
+    findings.append(Finding("share of slots rerouted", reference.rerouted, REROUTED_TOLERANCES[precision]))
+    return findings
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    difference = (actual.double() - expected.double()).norm()
+    return 0.0 if difference == 0 else (difference / expected.double().norm()).item()

@@ -1,0 +1,188 @@
+import itertools
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import profile
+from torch.utils.flop_counter import FlopCounterMode
+
+from moe.commands import plan as command
+from moe.commands.hydra_app import compose
+from moe.data.stream import Batch
+from moe.errors import UserError
+from moe.model.decoder import Decoder
+from moe.model.initialization import initialize
+from moe.model.loss import cross_entropy_sum
+from moe.parallel.dtensor import to_local
+from moe.parallel.meshes import build_meshes
+from moe.parallel.sharding import shard_decoder
+from moe.plan import devices
+from moe.plan.dispatch import rows_per_peer
+from moe.plan.plan import GIB, make_plan, require_fits
+from moe.training.objective import accumulate_gradients
+from moe.training.optim.build import build_optimizer
+from moe.training.resolve import DTYPES
+from tests.support import assert_close
+
+# glm45_2b's proportions: the state, the activations and the logits all count.
+SCALED = (
+    "recipe=glm45_2b trainer.accelerator=cpu trainer.precision=bf16 backend=grouped_mm model.vocab_size=1024 "
+    "model.hidden=64 model.layers=4 model.expert_width=32 model.dense_width=192 model.heads=4 model.head_dim=32 "
+    "moe.num_experts=32 topk.k=4 data.seq_len=64 data.global_batch=8 data.micro_batch=4"
+)
+LATENT = (
+    "model.kv_rank=16 model.q_rank=32 model.value_dim=16 model.kv_heads=null model.qk_norm=none model.qkv_bias=false"
+)
+
+
+def configure(*overrides):
+    return compose(" ".join(overrides).split())
+
+
+def plan_of(config):
+    return make_plan(config, config.model.vocab_size)
+
+
+def measure(config):
+    """The allocator's peak over a step after the first, the bytes of the state, and the bytes dispatched."""
+    with torch.device("meta"):
+        model = Decoder(config, config.model.vocab_size)
+    if config.layout.sharded:
+        shard_decoder(model, build_meshes(config.layout, "cpu"), config.parallel, DTYPES[config.trainer.precision])
+    initialize(model.to_empty(device="cpu"), 0, 0.02)
+    optimizer = build_optimizer(model, config.optim, DTYPES[config.trainer.precision])
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    moments = [tensor for state in optimizer.state.values() for tensor in state.values() if tensor.ndim]
+    held = sum(to_local(tensor).untyped_storage().nbytes() for tensor in (*model.parameters(), *moments))
+
+    def forward(batch):
+        with torch.autocast("cpu", torch.bfloat16, enabled=config.trainer.precision == "bf16"):
+            logits, stats = model(batch.inputs, batch.mask)
+        return cross_entropy_sum(logits, batch.targets, batch.mask), stats
+
+    shape = (config.data.global_batch // config.trainer.world_size, config.data.seq_len)
+    tokens = torch.randint(config.model.vocab_size, shape)
+    batches = Batch(tokens, tokens, torch.ones_like(tokens, dtype=torch.bool)).split(config.micro_batch)
+    with profile(profile_memory=True) as profiler:
+        totals = accumulate_gradients(forward, torch.Tensor.backward, batches, config.balance)
+        optimizer.step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return held + max(itertools.accumulate(changes)), held, totals.bytes_sent.item()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "",
+        "data.micro_batch=8",
+        "model.recompute=true",
+        "model.vocab_size=64",
+        "trainer.precision=fp32",
+        "backend=reference",
+        "optim=muon data.seq_len=8 data.global_batch=4",
+        LATENT,
+    ],
+)
+def test_memory_is_within_5_percent_of_the_measured_peak(overrides):
+    config = configure(SCALED, overrides)
+    memory, (peak, held, _) = plan_of(config).memory, measure(config)
+    assert_close(memory.total, peak, 0.05)
+    assert memory.parts["weights"] + memory.parts["optimizer state"] == held
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "parallel.ep=2 parallel.dispatcher=all_gather",
+        "parallel.ep=2 moe.num_experts=6 moe.capacity_factor=1.0 moe.pad_to_capacity=true optim=muon",
+    ],
+)
+def test_sharded_state_and_static_traffic_are_exact(on_ranks, overrides):
+    config = configure(SCALED, "parallel=ep trainer.devices=4 data.micro_batch=1 model.layers=2", overrides)
+    plan, (_, held, sent) = plan_of(config), on_ranks(4, measure, config)[0]
+    assert plan.memory.parts["weights"] + plan.memory.parts["optimizer state"] == held
+    assert plan.dispatch_bytes == sent
+
+
+@pytest.mark.parametrize(
+    ("overrides", "visits"),
+    [
+        ("moe=glm45", 8 * (1 - math.comb(140, 8) / math.comb(160, 8))),
+        ("moe=mixtral", 2),
+        ("moe=deepseek_v3 topk.keep_groups=2 topk.k=33", 2),  # more experts than one group has
+    ],
+)
+def test_a_token_is_counted_once_for_each_rank_that_it_visits(overrides, visits):
+    config = configure(overrides, "parallel=ep trainer.devices=8 data.global_batch=8 data.seq_len=100")
+    assert_close(8 * rows_per_peer(config), 100 * visits, 0.01)
+
+
+def test_flops_equal_pytorchs_count():
+    config = configure(SCALED, "backend=reference model.layers=2 moe.num_experts=8")
+    model, tokens = Decoder(config, 1024), torch.randint(1024, (1, 64))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(tokens).logits.sum().backward()
+    masked = 2 * 6 * 4 * 32 * 64  # the half of attention that this kernel computes and a causal one skips
+    assert_close(plan_of(config).flops_per_token, counter.get_total_flops() / 64 - masked, 0.01)
+
+
+@pytest.mark.parametrize(("gib", "verdict"), [("140", "Fits"), ("58", "May not fit"), ("24", "Does not fit")])
+def test_the_command_judges_a_given_device(capsys, gib, verdict):
+    command.main(["recipe=glm45_2b", "--device-memory", gib, "trainer.accelerator=cuda", "backend=grouped_mm"])
+    output = capsys.readouterr().out
+    assert "2,260,101,120 total" in output and f"\n{verdict}: " in output and f"of {gib}.0 GiB" in output
+
+
+def test_the_command_plans_for_gpus_that_are_not_here(capsys, monkeypatch):
+    monkeypatch.setattr("moe.plan.plan._present_accelerator", lambda config: "cpu")
+    command.main(["recipe=glm45_355b"])
+    output = capsys.readouterr().out
+    assert "352,797,814,784 total" in output and "bf16, backend=triton" in output and "of 80.0 GiB" in output
+
+
+def test_a_device_without_memory_is_a_mistake():
+    with pytest.raises(UserError, match="--device-memory 0"):
+        command.main(["--device-memory", "0"])
+
+
+def test_only_a_run_that_plainly_cannot_fit_is_refused(monkeypatch):
+    config = configure(SCALED, "trainer.devices=2")
+    needed = plan_of(config).memory.total
+    monkeypatch.setattr(devices, "host_memory", lambda: 2 * 0.9 * needed)
+    require_fits(config, 1024)
+    monkeypatch.setattr(devices, "host_memory", lambda: needed)  # for both ranks
+    with pytest.raises(UserError, match=r"(?s)cannot fit.*optimizer state.*data\.micro_batch"):
+        require_fits(config, 1024)
+
+
+@pytest.mark.parametrize(("ranks", "share"), [(2, 80), (4, 40)])
+def test_ranks_that_share_a_gpu_share_its_memory(monkeypatch, ranks, share):
+    config = configure(f"trainer.accelerator=cuda trainer.devices={ranks}")
+    monkeypatch.setattr(devices, "node_devices", lambda config: [torch.device("cuda", at % 2) for at in range(ranks)])
+    monkeypatch.setattr(devices, "own_device", lambda config: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * GIB))
+    assert devices.rank_memory(config) == share * GIB
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/job/step", {"job/memory.max": "1000\n", "job/step/memory.max": "max\n"}),
+        ("0::/", {"memory.max": "1000\n"}),
+        ("5:cpu:/other\n4:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": "1000\n"}),
+        ("4:memory:/docker/unmounted", {"memory/memory.limit_in_bytes": "1000\n"}),
+    ],
+)
+def test_a_control_group_limits_the_ram(tmp_path, groups, limits):
+    assert devices.host_memory(tmp_path) > GIB
+    files = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert devices.host_memory(tmp_path) == 1000
