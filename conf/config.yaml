@@ -10,6 +10,8 @@ defaults:
   - optim: adamw
   - trainer: default
   - logger: wandb
+  - callbacks: null
+  - debug: null
   - recipe: null
   - override hydra/help: moe
   - override hydra/job_logging: none
@@ -18,6 +20,8 @@ defaults:
 seed: 0 # initial weights and the order of the data
 resume: null # a checkpoint, or a run's folder for its newest whole one
 init_from: null # architecture, weights and tokenizer to start from: a Hub id, a Hugging Face folder or a run
+plugins: [] # Python files and modules that register parts of your own; see docs/extending.md
+callbacks: {} # Lightning callbacks: +callbacks.NAME._target_=MODULE.CLASS, with its arguments beside it
 
 moe:
   num_experts: ??? # routed experts per layer
@@ -30,7 +34,7 @@ moe:
   pad_to_capacity: false # size buffers and messages by the capacity, so that no shape depends on the routing
 
 router:
-  score: ??? # softmax, topk_softmax, sigmoid or sqrtsoftplus
+  score: ??? # softmax, topk_softmax, sigmoid, sqrtsoftplus, or a plug-in's
   renormalize: true # make each token's k weights sum to 1
   scale: 1.0 # then multiply them by this
   logit_bias: false # a learned bias on the gate's logits
@@ -40,6 +44,7 @@ topk:
   groups: 1 # equal groups of consecutive experts
   keep_groups: 1 # a token chooses within this many of them
   group_score_top: 2 # a group scores the sum of its best so many experts
+  selection: topk # the k best within the kept groups, or a plug-in's rule
 
 balance:
   aux_coeff: 0.0 # times the aux loss summed over layers
@@ -47,6 +52,9 @@ balance:
   global_counts: exact # scope=global under accumulation: exact (an extra forward pass) or running (an estimate)
   z_coeff: 0.0 # times the z-loss summed over layers
   bias_rate: 0.0 # the selection bias moves this far per optimizer step
+  bias_rule: sign # by the sign of each expert's lack of load, or a plug-in's rule
+  losses: {} # plug-in losses and their coefficients: +balance.losses.NAME=0.01
+  schedule: {} # factors by step, on any of the three strengths or a loss: +balance.schedule.bias_rate=[[900,1],[901,0]]
 
 model:
   vocab_size: null # null is the tokenizer's
@@ -90,6 +98,11 @@ parallel:
   dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
   prefetch: true # gather the next block's weights while this one computes
   collectives: auto # auto (NCCL on GPUs, hccl on NPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
+
+debug:
+  profile_steps: null # trace so many steps, and print where their time goes
+  profile_after: 5 # steps that compile and warm up first; fewer if the run is too short
+  detect_anomaly: false # stop at the first operation whose gradient is NaN, and name it; slow
 
 hydra:
   output_subdir: null # run.json holds the config; Hydra would overwrite an earlier run's before we could refuse

@@ -8,12 +8,35 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from moe.config.layer import MoEConfig, RouterConfig, TopKConfig
+from moe.registry import (
+    register_backend,
+    register_bias_rule,
+    register_loss,
+    register_optimizer,
+    register_schedule,
+    register_score,
+    register_selection,
+)
 
 if TYPE_CHECKING:
     from moe.model.moe_layer import MoELayer
     from moe.runs.stored_model import load_model
 
-__all__ = ["MoEConfig", "MoELayer", "RouterConfig", "TopKConfig", "load_model"]
+__version__ = "0.2.0"
+__all__ = [
+    "MoEConfig",
+    "MoELayer",
+    "RouterConfig",
+    "TopKConfig",
+    "load_model",
+    "register_backend",
+    "register_bias_rule",
+    "register_loss",
+    "register_optimizer",
+    "register_schedule",
+    "register_score",
+    "register_selection",
+]
 
 _LATE = {"MoELayer": "moe.model.moe_layer", "load_model": "moe.runs.stored_model"}
 

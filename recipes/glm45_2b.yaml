@@ -25,4 +25,3 @@ trainer:
   max_steps: 2000
   checkpoint_every: 1000
   grad_precision: bf16
-  cuda_graph: true

@@ -16,9 +16,10 @@ from benchmarking import Work, print_kernels, sonicmoe_unsupported_reason, time_
 from torch import Tensor
 
 from moe.experts.activations import Activation
-from moe.experts.backend import load_backend, run_experts
+from moe.experts.backend import run_experts
 from moe.experts.weights import ExpertWeights
 from moe.kernels.support import triton_unsupported_reason
+from moe.registry import BACKENDS
 
 SHAPES = {  # T, H, I, E, K
     "glm45": (16384, 5120, 1536, 160, 8),
@@ -63,10 +64,12 @@ def make_forward(contender: str) -> Forward:
     if contender == "sonicmoe":
         return tuned_sonicmoe
     name, _, compiled = contender.partition("+")
-    backend = load_backend(name)
+    backend = BACKENDS[name]
 
     def forward(expert_ids: Tensor, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        return run_experts(backend, hidden, expert_ids, weights, ExpertWeights(gate_up, down, activation=Activation()))
+        return run_experts(
+            backend.function, hidden, expert_ids, weights, ExpertWeights(gate_up, down, activation=Activation())
+        )
 
     return torch.compile(forward, fullgraph=True, dynamic=False) if compiled else forward
 

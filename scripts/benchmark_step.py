@@ -32,8 +32,9 @@ from moe.data.corpus import load_corpus
 from moe.data.stream import Batch, TokenStream
 from moe.hub.families import write_config
 from moe.plan.plan import GIB, make_plan
+from moe.training.launch.devices import own_device, resolve_device
 from moe.training.optim.build import learning_rate
-from moe.training.resolve import DTYPES, own_device, resolve_device
+from moe.training.resolve import DTYPES
 
 PEERS = {"stock": "transformers, grouped_mm", "sonicmoe": "transformers, SonicMoE, compiled"}
 EVERY = 4  # steps in a row, within which nothing waits for the GPU. The first row compiles, and is not timed.

@@ -19,6 +19,7 @@ from moe.commands.hydra_errors import explained
 from moe.commands.init_from import adopt_architecture
 from moe.config.schema import Config
 from moe.errors import require
+from moe.plugins import load_plugins
 from moe.runs.paths import checkpoints_in
 from moe.training.launch.environment import launched_ranks
 
@@ -60,6 +61,7 @@ def to_config(composed: DictConfig, overrides: Sequence[str]) -> Config:
         plain = _typed(composed)
         _let_typed_groups_win(plain, overrides)
         _adopt_launched_ranks(plain["trainer"])
+        load_plugins(plain["plugins"])
         if plain["init_from"] is not None:
             adopt_architecture(plain, overrides, lambda others: _typed(hydra.compose("config", others)))
         return cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))

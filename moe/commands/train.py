@@ -62,7 +62,9 @@ def _train(composed: DictConfig, folder: Path, overrides: list[str], sweep: str 
     with failure_recorded(folder, in_sweep=sweep is not None):
         config = to_config(composed, overrides)
         # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
+        from moe.plan.plan import require_fits
         from moe.training.launch.ranks import launch
         from moe.training.run import Job, train
 
-        return launch(functools.partial(train, Job(folder, overrides, sweep)), config, isolate=sweep is not None)
+        work = functools.partial(train, Job(folder, overrides, sweep), check=require_fits)
+        return launch(work, config, isolate=sweep is not None)

@@ -4,8 +4,8 @@ import warnings
 from dataclasses import dataclass
 
 from moe.errors import require, require_choice, require_non_negative, require_positive
+from moe.registry import BACKENDS, SCORES, SELECTIONS
 
-SCORES = ("softmax", "topk_softmax", "sigmoid", "sqrtsoftplus")
 DEFAULT_LIMITS = {"clamped_swiglu": 10.0, "gpt_oss_swiglu": 7.0}
 ACTIVATIONS = ("swiglu", "geglu", "reglu", *DEFAULT_LIMITS)
 
@@ -45,7 +45,7 @@ class RouterConfig:
     logit_bias: bool = False
 
     def __post_init__(self) -> None:
-        require_choice("router.score", self.score, SCORES)
+        SCORES.require(self.score)
         require_positive("router", self, "scale")
 
     @property
@@ -60,8 +60,10 @@ class TopKConfig:
     groups: int = 1
     keep_groups: int = 1
     group_score_top: int = 2
+    selection: str = "topk"
 
     def __post_init__(self) -> None:
+        SELECTIONS.require(self.selection)
         require_positive("topk", self, "k", "groups", "keep_groups", "group_score_top")
         require(
             self.keep_groups <= self.groups,
@@ -98,6 +100,7 @@ class BackendConfig:
     gate: str = "matmul"
 
     def __post_init__(self) -> None:
+        BACKENDS.require(self.name, also=("auto",))
         self.permute_fusion = self.permute_fusion.lower()  # YAML's booleans arrive as "True" and "False"
         require_choice("backend.permute_fusion", self.permute_fusion, ("auto", "true", "false"))
         require_choice("backend.gate", self.gate, ("matmul", "pypto"))

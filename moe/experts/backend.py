@@ -1,17 +1,16 @@
 """What a backend is, how one is chosen, and the one way in which it is called."""
 
-import importlib
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from moe.errors import UserError, require_choice
+from moe.errors import UserError
 from moe.experts.activations import Activation
 from moe.experts.weights import ExpertWeights
+from moe.registry import BACKENDS
 
-BACKENDS = ("grouped_mm", "npu", "reference", "sonicmoe", "triton")
 _PREFERRED = ("npu", "triton", "grouped_mm", "reference")
 
 
@@ -39,11 +38,10 @@ class Hints:
 NO_HINTS = Hints()
 
 
-class Backend(Protocol):
-    def unsupported_reason(self, workload: Workload) -> str | None:
-        """Why this backend cannot compute the workload, as words that follow "it"; None if it can."""
+class Compute(Protocol):
+    """The one signature of every backend."""
 
-    def compute(
+    def __call__(
         self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints
     ) -> Tensor:
         """The weighted sum [T, H] of the experts `expert_ids` [T, K] applied to `hidden` [T, H].
@@ -54,19 +52,14 @@ class Backend(Protocol):
         """
 
 
-def load_backend(name: str) -> Backend:
-    require_choice("backend", name, BACKENDS)
-    return cast(Backend, importlib.import_module(f"moe.experts.{name}" + ".backend" * (name in ("npu", "sonicmoe"))))
-
-
 def choose_backend(name: str, workload: Workload) -> tuple[str, str]:
     """The backend that will run, and the reason. One that was asked for by name runs, or this raises."""
     # Our Triton kernels are exact in fp32, but use no tensor cores there.
     preferred = [option for option in _PREFERRED if option != "triton" or workload.dtype != torch.float32]
-    best = next(option for option in preferred if load_backend(option).unsupported_reason(workload) is None)
+    best = next(option for option in preferred if BACKENDS[option].unsupported_reason(workload) is None)
     if name == "auto":
         return best, f"the first of {', '.join(preferred)} that runs here"
-    if (reason := load_backend(name).unsupported_reason(workload)) is not None:
+    if (reason := BACKENDS[name].unsupported_reason(workload)) is not None:
         raise UserError(f"backend={name} cannot run: it {reason}\nbackend={best} will run here.")
     return name, "as asked"
 
@@ -78,15 +71,15 @@ def compute_dtype(hidden: Tensor) -> torch.dtype:
 
 
 def run_experts(
-    backend: Backend,
+    compute: Compute,
     hidden: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
     experts: ExpertWeights,
     hints: Hints = NO_HINTS,
 ) -> Tensor:
-    """`backend.compute` for weights of any dtype and orientation, DTensors included."""
+    """`compute` for weights of any dtype and orientation, DTensors included."""
     dtype = compute_dtype(hidden)
     weights = weights.to(torch.promote_types(dtype, torch.float32))
     with torch.autocast(hidden.device.type, enabled=False):
-        return backend.compute(hidden.to(dtype), expert_ids, weights, experts.prepared(dtype), hints)
+        return compute(hidden.to(dtype), expert_ids, weights, experts.prepared(dtype), hints)

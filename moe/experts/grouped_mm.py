@@ -8,6 +8,7 @@ from moe.experts.backend import Hints, Workload
 from moe.experts.grouped import differentiable, grouped_mlp, sorted_rows
 from moe.experts.permutation import collect, sort_slots
 from moe.experts.weights import ExpertWeights
+from moe.registry import register_backend
 
 _ALIGNMENT = 16  # bytes, of every matrix row
 
@@ -23,6 +24,12 @@ def unsupported_reason(workload: Workload) -> str | None:
     return None
 
 
+def _capturable(workload: Workload) -> bool:
+    """Where PyTorch has no grouped kernel, it fetches the groups' sizes and loops over them."""
+    return workload.dtype == torch.bfloat16 and torch.cuda.get_device_capability(workload.device)[0] in (9, 10)
+
+
+@register_backend("grouped_mm", unsupported_reason=unsupported_reason, capturable=_capturable)
 def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     order = sort_slots(expert_ids, experts.num_experts).trimmed(hints.max_slots)
     return collect(grouped_mlp(sorted_rows(hidden, weights, order), experts, _product, experts.activate), order)

@@ -4,19 +4,17 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.layer import BackendConfig, MoEConfig
-from moe.errors import require_choice
 from moe.experts.activations import Activation
 from moe.experts.backend import (
-    BACKENDS,
     NO_HINTS,
     Hints,
     Workload,
     choose_backend,
     compute_dtype,
-    load_backend,
     run_experts,
 )
 from moe.experts.weights import ExpertWeights
+from moe.registry import BACKENDS
 
 
 class Experts(nn.Module):
@@ -24,7 +22,6 @@ class Experts(nn.Module):
 
     def __init__(self, hidden: int, width: int, config: MoEConfig, backend: BackendConfig) -> None:
         super().__init__()
-        require_choice("backend", backend.name, ("auto", *BACKENDS))
         count = config.num_experts
         self.hidden, self.width, self.backend = hidden, width, backend.name
         self.fuse_permute = backend.permute_fusion != "false"
@@ -48,13 +45,10 @@ class Experts(nn.Module):
             self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, activation=activation
         )
         hints = Hints(hints.max_slots, hints.capacity, self.fuse_permute, self.gradient_sums)
-        return run_experts(_LOADED[name], hidden, expert_ids, weights, experts, hints)
+        return run_experts(BACKENDS[name].function, hidden, expert_ids, weights, experts, hints)
 
     def extra_repr(self) -> str:
         return f"{len(self.down_proj)} x {self.width}, {self.activation.name}, backend={self.backend}"
-
-
-_LOADED = {name: load_backend(name) for name in BACKENDS}
 
 
 @torch.compiler.assume_constant_result

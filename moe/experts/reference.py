@@ -4,14 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe.experts.backend import Hints, Workload
+from moe.experts.backend import Hints
 from moe.experts.weights import ExpertWeights
+from moe.registry import register_backend
 
 
-def unsupported_reason(workload: Workload) -> str | None:
-    return None
-
-
+@register_backend("reference", oracle=True)
 @torch.compiler.disable  # every shape depends on the data
 def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     def each(stacked: Tensor | None) -> list[Tensor | None]:

@@ -8,6 +8,7 @@ from moe.experts.weights import ExpertWeights
 from moe.kernels.experts.buffers import Form, Inputs
 from moe.kernels.experts.operators import fused_experts
 from moe.kernels.support import triton_unsupported_reason
+from moe.registry import register_backend
 
 
 def unsupported_reason(workload: Workload) -> str | None:
@@ -16,6 +17,7 @@ def unsupported_reason(workload: Workload) -> str | None:
     return triton_unsupported_reason(workload.device)
 
 
+@register_backend("triton", unsupported_reason=unsupported_reason, capturable=True, fused=True)
 def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     inputs = Inputs(hidden, weights, experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias)
     form = Form(experts.activation.name, experts.activation.limit, experts.interleaved)

@@ -14,14 +14,13 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from moe.config.layer import ACTIVATIONS, DEFAULT_LIMITS
 from moe.errors import UserError
 from moe.experts.activations import Activation
-from moe.experts.backend import BACKENDS, Hints, Workload, compute_dtype, load_backend, run_experts
+from moe.experts.backend import Hints, Workload, compute_dtype, run_experts
 from moe.experts.weights import ExpertWeights
 from moe.parallel.dtensor import to_local
+from moe.registry import BACKENDS
 
 __all__ = ["register"]
 
-_LOADED = {name: load_backend(name) for name in BACKENDS if name != "reference"}
-_UNFUSED = ("grouped_mm", "npu")  # these can call any activation; the others have theirs built in
 _CUSTOM = "custom"
 _THEIRS = 'Choose one of transformers\' own, such as experts_implementation="eager".'
 _WEIGHTS = [f"{matrix}_proj{suffix}" for matrix in ("gate_up", "up", "down") for suffix in ("", "_bias")]
@@ -37,24 +36,27 @@ def register() -> tuple[str, ...]:
             f"moe.interop.transformers needs transformers, and could not import its experts interface ({error}). "
             "Install it: pip install 'transformers>=5.17'."
         ) from error
-    for name, function in _FORWARDS.items():
+    forwards = {f"moe_{name}": _forward_with(name) for name in _offered()}
+    for name, function in forwards.items():
         ExpertsInterface.register(name, function)
-    return tuple(_FORWARDS)
+    return tuple(forwards)
 
 
+def _offered() -> list[str]:
+    return [name for name in BACKENDS if not BACKENDS[name].oracle]
+
+
+@functools.cache
 def _forward_with(backend: str) -> Callable[..., Tensor]:
     # Models name these arguments in several ways, and pass them by position.
     def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts = _weights_for(backend, module, hidden_states)
         # A hash router may repeat an expert for one token. The hint makes an NPU permute by index, which allows that.
         hints = Hints(max_slots=top_k_index.numel() if backend == "npu" else None)
-        output = run_experts(_LOADED[backend], hidden_states, top_k_index, top_k_weights, experts, hints)
+        output = run_experts(BACKENDS[backend].function, hidden_states, top_k_index, top_k_weights, experts, hints)
         return output.to(hidden_states.dtype)
 
     return forward
-
-
-_FORWARDS = {f"moe_{name}": _forward_with(name) for name in _LOADED}
 
 
 def _weights_for(backend: str, module: Any, hidden: Tensor) -> ExpertWeights:
@@ -112,12 +114,13 @@ def _decide(
     """The activation's name and limit, why `backend` cannot run if it cannot, and what to use instead."""
     activation = Activation(_CUSTOM) if outline is None else _recognise(outline, width)
     workload = Workload(device, dtype, activation, hidden, width)
-    refusal = _LOADED[backend].unsupported_reason(workload)
-    if activation.name == _CUSTOM and backend not in _UNFUSED:
+    refusal = BACKENDS[backend].unsupported_reason(workload)
+    if activation.name == _CUSTOM and BACKENDS[backend].fused:
         refusal = f"fuses the activation, and that of these experts is none of {', '.join(ACTIVATIONS)}."
     if refusal is None:
         return activation.name, activation.limit, None, ""
-    others = [name for name in _UNFUSED if _LOADED[name].unsupported_reason(workload) is None]
+    unfused = [name for name in _offered() if not BACKENDS[name].fused]  # these can call any activation
+    others = [name for name in unfused if BACKENDS[name].unsupported_reason(workload) is None]
     remedy = f'experts_implementation="moe_{others[0]}" will run here.' if others else _THEIRS
     # The backends speak of our trainer's keys, which do not exist here.
     return activation.name, None, re.sub(r" Set trainer\.\S+|\b(moe|model)\.(?=\w+[= ])", "", refusal), remedy

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from moe.config.schema import Config
-from moe.training.resolve import node_devices, own_device
+from moe.training.launch.devices import node_devices, own_device
 
 
 def rank_memory(config: Config) -> float:

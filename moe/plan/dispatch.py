@@ -2,13 +2,14 @@
 
 import functools
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
 from moe.config.layer import TopKConfig
 from moe.config.schema import Config
+from moe.registry import SELECTIONS
 from moe.routing.capacity import expert_capacity
-from moe.routing.topk import select_experts
 
 _SAMPLES = 2048
 
@@ -40,8 +41,8 @@ def _padded_capacity(config: Config) -> int | None:
 
 
 @functools.cache
-def _chance_of_a_visit(num_experts: int, ep: int, **topk: int) -> float:
+def _chance_of_a_visit(num_experts: int, ep: int, **topk: Any) -> float:
     """That a token chooses any of one rank's experts. Sampled, since a limit on groups leaves no closed form."""
     scores = torch.rand(_SAMPLES, num_experts, generator=torch.Generator().manual_seed(0))
-    owners = select_experts(scores, TopKConfig(**topk)) // (num_experts // ep)
+    owners = SELECTIONS[topk["selection"]].function(scores, TopKConfig(**topk)) // (num_experts // ep)
     return torch.zeros(_SAMPLES, ep).scatter(1, owners, 1).mean().item()

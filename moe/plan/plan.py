@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe.config.schema import Config
+from moe.data.tokenizer import vocab_size_of
 from moe.errors import UserError
 from moe.model.decoder import Decoder
 from moe.model.flops import flops_per_token
 from moe.plan.devices import device_memory, host_memory, rank_memory
 from moe.plan.dispatch import micro_tokens, rows_per_peer
 from moe.plan.memory import Memory, peak_memory
-from moe.training.resolve import DTYPES, resolve_device
+from moe.training.launch.devices import present_accelerator
+from moe.training.resolve import DTYPES
 
 GIB = 2**30
 _DEFAULT_MEMORY = 80 * GIB
@@ -50,8 +52,9 @@ def make_plan(config: Config, vocab_size: int) -> Plan:
     return Plan(config, total, active, peak_memory(config, decoder), flops_per_token(config, decoder), traffic)
 
 
-def require_fits(config: Config, vocab_size: int) -> None:
+def require_fits(config: Config) -> None:
     """Refuses a run that plainly cannot fit this rank's device. A close call may try. `config` is settled."""
+    vocab_size = config.model.vocab_size or vocab_size_of(config.data)
     memory, available = make_plan(config, vocab_size).memory, rank_memory(config)
     if memory.state + _CERTAIN * max(0, memory.total - memory.state) > available:
         raise UserError(
@@ -64,7 +67,7 @@ def default_memory(config: Config) -> tuple[float, str]:
     """The bytes that each rank may use, and where that figure is from."""
     if config.trainer.accelerator == "cpu":
         return host_memory() / config.trainer.devices, "a rank's share of this machine's RAM"
-    present = _present_accelerator(config)
+    present = present_accelerator()
     if present != "cpu" and config.trainer.accelerator in ("auto", present):
         return device_memory(torch.device(present, 0)), f"this machine's {present} device"
     return _DEFAULT_MEMORY, "assumed; --device-memory GIB names another"
@@ -107,14 +110,8 @@ def _assume_hardware(config: Config) -> Config:
     """Every `auto` as this machine's accelerator would settle it, or a GPU where there is none."""
     accelerator, backend = config.trainer.accelerator, config.backend.name
     if accelerator == "auto":
-        accelerator = "npu" if _present_accelerator(config) == "npu" else "cuda"
+        accelerator = "npu" if present_accelerator() == "npu" else "cuda"
     trainer = config.trainer.on(accelerator)
     if backend == "auto":
         backend = _AUTO_BACKENDS.get((accelerator, trainer.precision), "grouped_mm")
     return replace(config, trainer=trainer, backend=replace(config.backend, name=backend))
-
-
-def _present_accelerator(config: Config) -> str:
-    # Under gloo, ranks may outnumber the devices.
-    trainer, parallel = replace(config.trainer, accelerator="auto"), replace(config.parallel, collectives="gloo")
-    return resolve_device(replace(config, trainer=trainer, parallel=parallel)).trainer.accelerator

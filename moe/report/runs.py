@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe.config.schema import IMPLIED
+from moe.config.stored import dotted_keys
 from moe.errors import UserError, require
 from moe.runs.folder import FORMAT_VERSION, read_rows
 
@@ -94,7 +94,7 @@ def _read_run(path: Path, name: str) -> Run:
             config, overrides = description.get("config"), description.get("overrides")
             if not (isinstance(config, dict) and isinstance(overrides, list)):
                 raise ValueError("run.json lacks the config or the overrides")
-            run.config = IMPLIED | dict(_flatten(config))
+            run.config = dotted_keys(config)
             run.typed = {key.lstrip("+~"): value for key, _, value in (str(each).partition("=") for each in overrides)}
         # Before the rows: a run may finish while it is being read, and its summary promises the last row.
         finished = (_read_json(path / "summary.json") or {}).get("finished")
@@ -156,14 +156,6 @@ def _read_load(path: Path) -> StoredLoad | None:
     except (OSError, ValueError, TypeError, KeyError, OverflowError) as error:
         log.warning(f"{path} is damaged, and gets no heat map: {error}.")
         return None
-
-
-def _flatten(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
 
 
 def _is_finite(value: Any) -> bool:

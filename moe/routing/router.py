@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from moe.config.layer import RouterConfig, TopKConfig, check_routing
 from moe.kernels.policy import fuses, kernel_rule
 from moe.kernels.router.operators import fused_routing
+from moe.registry import SELECTIONS
 from moe.routing.balance import bias_direction
 from moe.routing.gate import Gate
-from moe.routing.scores import SCORE_FUNCTIONS
+from moe.routing.scores import log_scores, ranks
 from moe.routing.stats import RoutingStats
-from moe.routing.topk import select_experts
 
 
 class Routing(NamedTuple):
@@ -24,16 +24,16 @@ class Routing(NamedTuple):
 
 def choose(logits: Tensor, bias: Tensor | None, router: RouterConfig, topk: TopKConfig) -> Tensor:
     """fp32 logits [T, E] -> expert ids [T, K]. The bias [E] steers this choice and nothing else."""
-    scores = SCORE_FUNCTIONS[router.score].rank(logits.detach())
-    return select_experts(scores if bias is None else scores + bias, topk)
+    scores = ranks(router.score, logits.detach())
+    return SELECTIONS[topk.selection].function(scores if bias is None else scores + bias, topk)
 
 
 def weigh(logits: Tensor, expert_ids: Tensor, router: RouterConfig) -> tuple[Tensor, Tensor]:
     """The chosen experts' weights [T, K], and all the scores normalised to sum to 1 [T, E]."""
-    log_scores = SCORE_FUNCTIONS[router.score].log(logits)
-    chosen = log_scores.gather(-1, expert_ids)
+    logs = log_scores(router.score, logits)
+    chosen = logs.gather(-1, expert_ids)
     weights = chosen.softmax(-1) if router.weights_sum_to_one else chosen.exp()
-    return weights * router.scale, log_scores.softmax(-1)
+    return weights * router.scale, logs.softmax(-1)
 
 
 class Router(nn.Module):

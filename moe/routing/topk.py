@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from moe.config.layer import TopKConfig
+from moe.registry import register_selection
 
 
+@register_selection("topk", capturable=True)
 def select_experts(scores: Tensor, config: TopKConfig) -> Tensor:
     """fp32 scores [T, E] -> expert ids [T, K], best first."""
     if config.limits_groups:

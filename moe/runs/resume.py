@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from moe.config.schema import IMPLIED, Config
+from moe.config.schema import Config
+from moe.config.stored import dotted_keys
 from moe.errors import UserError, require
 from moe.parallel.collectives import on_first_rank
 from moe.runs.checkpoint import DamagedCheckpoint, Progress, verify_checkpoint
@@ -96,15 +97,9 @@ def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> N
 
 
 def _changes(point: ResumePoint, config: Config) -> dict[str, str]:
-    then, now = IMPLIED | _flatten(point.progress.config), _flatten(asdict(config))
-    differing = (key for key in now if key in then and now[key] != then[key])
-    return {key: f"{key}={_show(now[key])} (the checkpoint has {_show(then[key])})" for key in differing}
-
-
-def _flatten(config: dict[str, Any]) -> dict[str, Any]:
-    flat = {key: value for key, value in config.items() if not isinstance(value, dict)}
-    groups = {group: keys for group, keys in config.items() if isinstance(keys, dict)}
-    return flat | {f"{group}.{key}": value for group, keys in groups.items() for key, value in keys.items()}
+    then, now = dotted_keys(point.progress.config), dotted_keys(asdict(config))
+    differing = (key for key in now | then if now.get(key) != then.get(key))
+    return {key: f"{key}={_show(now.get(key))} (the checkpoint has {_show(then.get(key))})" for key in differing}
 
 
 def _show(value: Any) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe.config.schema import BalanceConfig
+from moe.config.balance import BalanceConfig
 from moe.data.stream import Batch
 from moe.parallel.collectives import sum_over_ranks
 from moe.routing.balance import aux_loss_sum

@@ -6,6 +6,7 @@ import shlex
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,8 @@ from lightning import Callback
 from moe.config.schema import Config
 from moe.data.corpus import Corpus, load_corpus
 from moe.data.stream import TokenStream
-from moe.data.tokenizer import vocab_size_of
 from moe.errors import require
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank
-from moe.plan.plan import require_fits
 from moe.runs.checkpoint import Progress
 from moe.runs.folder import RunFolder
 from moe.runs.resume import ResumePoint, check_pruning, check_resumable, find_resume_point
@@ -48,12 +47,15 @@ class Job:
         return " ".join(telling) or "default"
 
 
-def train(job: Job, config: Config) -> float | None:
-    """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead."""
+def train(job: Job, config: Config, check: Callable[[Config], None] = lambda config: None) -> float | None:
+    """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead.
+
+    `check` may refuse the config once every `auto` is resolved.
+    """
     started = time.perf_counter()
     config = resolve(config)
     check_logger(config.logger.name)
-    on_every_rank(lambda: require_fits(config, config.model.vocab_size or vocab_size_of(config.data)))
+    on_every_rank(lambda: check(config))
     corpus = _load_checked_corpus(config)
     point = None if config.resume is None else find_resume_point(config.resume)
     if point is not None:

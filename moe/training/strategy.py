@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStra
 from moe.config.schema import Config
 from moe.parallel.meshes import Meshes, build_meshes
 from moe.training.launch.ascend import NPUAccelerator
-from moe.training.resolve import collectives_backend, node_devices, own_device
+from moe.training.launch.devices import collectives_backend, node_devices, own_device
 
 
 class _Trainer(Trainer):

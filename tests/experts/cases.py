@@ -65,7 +65,7 @@ def apply_backend(backend, problem, tensors, **options):
         interleaved=problem.interleaved,
         transposed=problem.transposed,
     )
-    return run_experts(backend, tensors["hidden"], problem.ids, tensors["weights"], experts, Hints(**options))
+    return run_experts(backend.function, tensors["hidden"], problem.ids, tensors["weights"], experts, Hints(**options))
 
 
 def differentiate(function, problem):

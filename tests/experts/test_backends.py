@@ -1,4 +1,4 @@
-"""What every backend must do. Each module in moe/experts/backends runs wherever it says that it can."""
+"""What every backend must do. Each built-in one runs wherever it says that it can."""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 from moe.config.layer import ACTIVATIONS
 from moe.experts.activations import Activation
-from moe.experts.backend import BACKENDS, Workload, load_backend
+from moe.experts.backend import Workload
+from moe.registry import BACKENDS
 from tests.experts.cases import apply_backend, differentiate, make_problem, oracle, solve
 from tests.experts.sonic_sources import sonic_from
 from tests.npu.stand_in import npu_stand_in
@@ -38,7 +39,7 @@ class Target:
 
     @property
     def backend(self):
-        return load_backend(self.name)
+        return BACKENDS[self.name]
 
     def unsupported_reason(self, activation="swiglu", hidden=64, width=32):
         return self.backend.unsupported_reason(
@@ -148,7 +149,7 @@ def test_gate_and_up_halves():
     gate_up = torch.tensor([[[1.0, 0], [2, 0], [3, 0], [4, 0]]])
     tensors = {"hidden": torch.eye(2)[:1], "weights": torch.ones(1, 1), "gate_up": gate_up, "down": torch.eye(2)[None]}
     for name in ("reference", "grouped_mm"):
-        assert_close(apply_backend(load_backend(name), problem, tensors), [[2.1932, 7.0464]], 2e-5)
+        assert_close(apply_backend(BACKENDS[name], problem, tensors), [[2.1932, 7.0464]], 2e-5)
     assert_close(oracle(replace(problem, tensors=tensors))["output"], [[2.1932, 7.0464]], 2e-5)
 
 

@@ -13,6 +13,7 @@ from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
 from moe.experts.sonicmoe import backend as sonicmoe
 from moe.experts.sonicmoe import loading as sonic_kernel
+from moe.registry import BACKENDS
 from tests.experts.cases import make_problem, oracle, solve
 from tests.experts.sonic_sources import sonic_from
 from tests.support import assert_close
@@ -83,7 +84,7 @@ def test_the_hub_kernel_loads_once_at_the_pinned_version(tmp_path, monkeypatch):
 def test_sentinels_cost_the_package_no_matrix_work(tmp_path):
     problem = make_problem(sentinels=0.7)
     with sonic_from("package", tmp_path):
-        solve(sonicmoe, problem)
+        solve(BACKENDS["sonicmoe"], problem)
         assert sys.modules["sonicmoe"].rows_computed == [int((problem.ids < 6).sum())]
 
 
@@ -103,4 +104,4 @@ def test_the_real_kernel_through_the_path_for_unknown_builds(monkeypatch):
     unknown = replace(sonic_kernel.load_sonic(), skips_orphans=False)
     monkeypatch.setattr(sonicmoe, "load_sonic", lambda: unknown)
     problem = make_problem(sentinels=0.5).to("cuda", torch.bfloat16)
-    assert_close(solve(sonicmoe, problem), oracle(problem), 2e-2)
+    assert_close(solve(BACKENDS["sonicmoe"], problem), oracle(problem), 2e-2)

@@ -19,7 +19,7 @@ from moe.hub import writing
 from moe.hub.families import FAMILIES, read_config
 from moe.training import run
 from moe.training.launch.console import configure_console
-from moe.training.resolve import resolve_device
+from moe.training.launch.devices import resolve_device
 from tests.support import SMALL, assert_close, read_rows, train
 
 SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -20,9 +20,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moe.errors import UserError
 from moe.experts.activations import Activation
-from moe.experts.backend import BACKENDS
-from moe.experts.sonicmoe import backend as sonicmoe
 from moe.interop import transformers as interop
+from moe.registry import BACKENDS
 from tests.experts.cases import LIMIT, make_problem
 from tests.experts.test_backends import DOUBLES, nan_scratch
 from tests.support import ROOT, assert_close
@@ -85,10 +84,11 @@ def target(request, tmp_path, monkeypatch):
     if place == "cuda":
         yield Target(f"moe_{name}", "cuda", torch.bfloat16, 2e-2)
         return
-    reason = sonicmoe.unsupported_reason  # its double also computes in fp32
-    monkeypatch.setattr(
-        sonicmoe, "unsupported_reason", lambda workload: reason(replace(workload, dtype=torch.bfloat16))
+    real = BACKENDS["sonicmoe"]  # its double also computes in fp32
+    lenient = replace(
+        real, unsupported_reason=lambda load: real.unsupported_reason(replace(load, dtype=torch.bfloat16))
     )
+    monkeypatch.setitem(BACKENDS._parts, "sonicmoe", lenient)
     with DOUBLES.get(request.param, contextlib.nullcontext)(tmp_path):
         yield Target(f"moe_{name}")
 

@@ -4,9 +4,9 @@ from unittest import mock
 
 import torch
 
-from moe.experts.backend import load_backend
 from moe.kernels.experts import operators
 from moe.kernels.experts.buffers import Inputs
+from moe.registry import BACKENDS
 from tests.experts.cases import solve
 from tests.support import assert_close
 
@@ -25,11 +25,11 @@ def solve_with(tilings, problem, **options):
     from moe.kernels.experts import passes, tiling
 
     with mock.patch.object(passes, "choose_tilings", return_value=getattr(tiling, tilings)):
-        return solve(load_backend("triton"), problem, **options)
+        return solve(BACKENDS["triton"], problem, **options)
 
 
 def assert_matches_reference(result, problem):
-    expected = solve(load_backend("reference"), problem.to(problem.ids.device, torch.float64))
+    expected = solve(BACKENDS["reference"], problem.to(problem.ids.device, torch.float64))
     assert_close(result, expected, TOLERANCES[problem.upstream.dtype])
 
 

@@ -50,9 +50,9 @@ def _call_experts(tilings):
 
 
 def _call_routing():
-    from moe.config.layer import SCORES
     from moe.kernels import policy as fusion
     from moe.kernels.router.dense_operators import fused_dense_routing
+    from moe.registry import SCORES
     from tests.kernels import gate_checks, router_checks
 
     fusion.runs_triton = lambda device: True

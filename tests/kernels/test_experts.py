@@ -11,13 +11,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from moe.config.layer import ACTIVATIONS
 from moe.experts.activations import Activation
-from moe.experts.backend import Workload, load_backend
+from moe.experts.backend import Workload
 from moe.kernels.experts.buffers import TILE_ROWS, empty_schedule
+from moe.registry import BACKENDS
 from tests.experts.cases import apply_backend, differentiate, make_problem, solve
 from tests.kernels.checks import BIASES, assert_matches_reference, check_operators, ids_with_counts, solve_with
 from tests.support import ROOT
 
-TRITON = load_backend("triton")
+TRITON = BACKENDS["triton"]
 SMALL = {"tokens": 9, "hidden": 16, "width": 16, "experts": 2, "k": 2}
 
 

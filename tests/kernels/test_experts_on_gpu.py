@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from moe.experts.backend import load_backend
+from moe.registry import BACKENDS
 from tests.experts.cases import make_problem, solve
 from tests.kernels.checks import BIASES, assert_matches_reference, check_operators, solve_with
 from tests.support import assert_close
 
 pytestmark = pytest.mark.gpu
 
-TRITON = load_backend("triton")
+TRITON = BACKENDS["triton"]
 
 
 def skewed_problem(dtype=torch.bfloat16, tokens=6001, hidden=528, width=400, **settings):
@@ -111,7 +111,7 @@ def test_tokens_and_rows_beyond_32_bit_offsets():
     """Both [T, H] and [R, 2I] pass 2**31 elements. The last tokens must come out as they do alone."""
     ids = torch.ones(200, 1, dtype=torch.long, device="cuda")
     small = make_problem(ids=ids, experts=2, hidden=512, width=256, device="cuda").to("cuda", torch.bfloat16)
-    expected = solve(load_backend("reference"), small.to("cuda", torch.float32))
+    expected = solve(BACKENDS["reference"], small.to("cuda", torch.float32))
 
     def after_zeros(tensor):
         return torch.nn.functional.pad(tensor, (0, 0, 2**22, 0))

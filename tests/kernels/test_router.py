@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from moe import MoEConfig, MoELayer, TopKConfig
-from moe.config.layer import SCORES
 from moe.kernels import policy as fusion
 from moe.kernels.router.operators import fused_routing
 from moe.kernels.router.rule import Rule
-from moe.routing.scores import SCORE_FUNCTIONS, ScoreFunction
+from moe.registry import SCORES, Score
 from tests.kernels import router_checks as checks
 from tests.kernels.interpreter import fusing_on_cpu
 from tests.routing.tokens import plain_router, route
@@ -36,7 +35,7 @@ def _check(case):
     checks.assert_right(case, checks.solve(case))
 
 
-@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("score", SCORES.built_in)
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_scores(run, score, renormalize):
     run(_check, (2, 2), 7, PLAIN, score=score, renormalize=renormalize, scale=2.5)
@@ -84,7 +83,7 @@ def test_exact_ties(run):
     run(checks.check_exact_ties, (1, 8), 9, GROUPED, score="topk_softmax")
 
 
-@pytest.mark.parametrize("score", SCORES[1:])
+@pytest.mark.parametrize("score", list(SCORES.built_in)[1:])
 def test_extreme_logits(run, score):
     run(checks.check_extreme_logits, (1, 6), 6, PLAIN, score=score)
 
@@ -143,8 +142,7 @@ def test_only_the_reference_backend_keeps_pytorch(no_kernels):
 
 
 def test_a_score_function_without_a_kernel_runs_in_pytorch(no_kernels, monkeypatch):
-    monkeypatch.setitem(SCORE_FUNCTIONS, "square", ScoreFunction(torch.square, lambda x: x.square().log()))
-    monkeypatch.setattr("moe.config.layer.SCORES", (*SCORES, "square"))
+    monkeypatch.setitem(SCORES._parts, "square", Score(torch.square))
     assert_close(route(plain_router(score="square"), [[1.0, -3.0]]).weights, [[9.0]])
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moe.experts.backend import load_backend
 from moe.kernels.experts import operators
 from moe.kernels.experts.buffers import Inputs
 from moe.model.loss import cross_entropy_sum
+from moe.registry import BACKENDS
 from moe.training.optim.build import guard_within_step
 from moe.training.precision import CopyingAdamW
 from tests.experts.cases import apply_backend, make_problem, solve
@@ -95,9 +95,9 @@ def _check_sums(device, sum_dtype, compiler, width=400):
     apply = torch.compile(apply_backend, fullgraph=True, backend=compiler) if compiler else apply_backend
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in problem.tensors.items()}
     for _ in range(2):
-        apply(load_backend("triton"), problem, leaves, gradient_sums=tuple(sums.values())).backward(problem.upstream)
+        apply(BACKENDS["triton"], problem, leaves, gradient_sums=tuple(sums.values())).backward(problem.upstream)
 
-    expected = solve(load_backend("reference"), problem.to(device, torch.float64))
+    expected = solve(BACKENDS["reference"], problem.to(device, torch.float64))
     added = {name: sums[name] - before[name] if name in sums else leaf.grad for name, leaf in leaves.items()}
     assert_close(added, {name: 2 * expected[name] for name in leaves}, 1e-2)
     assert all(leaves[name].grad is None and not added[name][1].any() for name in sums)

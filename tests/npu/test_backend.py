@@ -10,12 +10,13 @@ import torch
 from moe.commands.hydra_app import compose
 from moe.commands.main import main
 from moe.errors import UserError
-from moe.experts.npu import backend as npu
 from moe.kernels import pypto_gate
+from moe.registry import BACKENDS
 from moe.runs import checkpoint
 from moe.training import run
 from moe.training.launch.console import configure_console
-from moe.training.resolve import resolve, resolve_device
+from moe.training.launch.devices import resolve_device
+from moe.training.resolve import resolve
 from tests.experts.cases import make_problem, solve
 from tests.npu.double import OPERATORS
 from tests.npu.stand_in import npu_stand_in
@@ -66,7 +67,7 @@ def test_every_call_binds_to_the_real_wheel(dtype):
         for transposed in (False, True):
             problem = make_problem(sentinels=0.3, transposed=transposed).to("cpu", dtype)
             for hints in ({}, {"max_slots": 290}, {"capacity": 70}, {"fuse_permute": False}):
-                solve(npu, problem, **hints)
+                solve(BACKENDS["npu"], problem, **hints)
     assert {call.name for call in module.calls} == {operator.__name__ for operator in OPERATORS}
     for call in module.calls:
         assert layout(replay(call)) == layout(call.outputs)

@@ -5,9 +5,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe.experts.backend import load_backend
 from moe.parallel.dispatch import DISPATCHERS
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
+from moe.registry import BACKENDS
 from tests.experts.cases import Problem, apply_backend, differentiate, make_problem, oracle
 from tests.experts.test_backends import DOUBLES
 from tests.support import assert_close
@@ -29,7 +29,7 @@ def dispatched(dispatcher, backend, folder):
         def experts(hidden, ids, weights, hints):
             assert hints.max_slots is None or hints.max_slots >= (ids < 2).sum()
             arrived = leaves | {"hidden": hidden, "weights": weights}
-            return apply_backend(load_backend(backend.split("-")[0]), Problem({}, ids, None), arrived, **vars(hints))
+            return apply_backend(BACKENDS[backend.split("-")[0]], Problem({}, ids, None), arrived, **vars(hints))
 
         transfer = DISPATCHERS[dispatcher](dist.group.WORLD, 8).dispatch(leaves["hidden"], own.ids, leaves["weights"])
         return transfer.finish(experts)

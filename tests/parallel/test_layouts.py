@@ -12,7 +12,7 @@ from moe.errors import UserError
 from moe.model.initialization import initialize
 from moe.parallel.dtensor import to_local
 from moe.training import module
-from moe.training.resolve import resolve_device
+from moe.training.launch.devices import resolve_device
 from moe.verify.tracing import trace_step
 from moe.verify.verification import judge, reference_config
 from tests.support import SMALL, assert_close

@@ -140,7 +140,7 @@ def test_the_command_judges_a_given_device(capsys, gib, verdict):
 
 
 def test_the_command_plans_for_gpus_that_are_not_here(capsys, monkeypatch):
-    monkeypatch.setattr("moe.plan.plan._present_accelerator", lambda config: "cpu")
+    monkeypatch.setattr("moe.plan.plan.present_accelerator", lambda: "cpu")
     command.main(["recipe=glm45_355b"])
     output = capsys.readouterr().out
     assert "352,797,814,784 total" in output and "bf16, backend=triton" in output and "of 80.0 GiB" in output
@@ -155,10 +155,10 @@ def test_only_a_run_that_plainly_cannot_fit_is_refused(monkeypatch):
     config = configure(SCALED, "trainer.devices=2")
     needed = plan_of(config).memory.total
     monkeypatch.setattr(devices, "host_memory", lambda: 2 * 0.9 * needed)
-    require_fits(config, 1024)
+    require_fits(config)
     monkeypatch.setattr(devices, "host_memory", lambda: needed)  # for both ranks
     with pytest.raises(UserError, match=r"(?s)cannot fit.*optimizer state.*data\.micro_batch"):
-        require_fits(config, 1024)
+        require_fits(config)
 
 
 @pytest.mark.parametrize(("ranks", "share"), [(2, 80), (4, 40)])

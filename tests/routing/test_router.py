@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moe import RouterConfig, TopKConfig
-from moe.config.layer import SCORES
+from moe.registry import SCORES
 from moe.routing.gate import Gate
 from moe.routing.router import Router
 from tests.routing.tokens import plain_router, route
@@ -38,7 +38,7 @@ def selections(draw):
     return groups * size, TopKConfig(k=k, groups=groups, keep_groups=keep, group_score_top=top)
 
 
-@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("score", SCORES.built_in)
 @given(selections(), st.booleans(), st.sampled_from([1.0, 2.5]), st.sampled_from([0.0, 1.0]), st.integers(0, 2**16))
 def test_equals_routing_by_hand(device, score, selection, renormalize, scale, bias_std, seed):
     torch.manual_seed(seed)
@@ -86,7 +86,7 @@ def test_a_constant_weight_warns(config):
         Router(4, 4, config, TopKConfig(k=1))
 
 
-@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("score", SCORES.built_in)
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("centre", [-1e4, -200, -20, 20, 200, 1e4])
 def test_logits_far_from_zero(score, renormalize, centre):
@@ -99,7 +99,7 @@ def test_logits_far_from_zero(score, renormalize, centre):
         assert_close(routing.weights.sum(1), torch.ones(8))
 
 
-@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("score", SCORES.built_in)
 def test_ties_go_to_the_lower_expert(device, score):
     router = plain_router(160, TopKConfig(k=3, groups=8, keep_groups=2), score=score).to(device)
     logits = torch.zeros(50, 160, device=device)

@@ -18,8 +18,8 @@ from moe.commands.main import main
 from moe.runs.checkpoint import verify_checkpoint
 from moe.runs.paths import checkpoint_path, checkpoints_in, step_of
 from moe.training import run
+from moe.training.launch.devices import resolve_device
 from moe.training.module import LanguageModel
-from moe.training.resolve import resolve_device
 from tests.ranks import CONTEXT
 from tests.support import SMALL, assert_close, read_rows, train, without_timing
 

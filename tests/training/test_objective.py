@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe.config.schema import BalanceConfig
+from moe.config.balance import BalanceConfig
 from moe.data.stream import Batch
 from moe.model.loss import cross_entropy_sum
 from moe.routing.stats import RoutingStats

@@ -11,6 +11,7 @@ from moe.experts.grouped import differentiable, grouped_mlp, sorted_rows
 from moe.experts.npu.permute import Permuted, permute_by_index, permute_dropless, permute_padded
 from moe.experts.permutation import collect, sort_slots
 from moe.experts.weights import ExpertWeights
+from moe.registry import register_backend
 
 MAX_LOCAL_EXPERTS = 1024
 _MAX_WIDTH = 65_535
@@ -43,6 +44,7 @@ def _is_npu(device: torch.device) -> bool:
     return device.type == "npu"
 
 
+@register_backend("npu", unsupported_reason=unsupported_reason)
 @torch.compiler.disable  # PyTorch's compiler has no code generator for an NPU
 def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     def activate(pre_activation: Tensor) -> Tensor:

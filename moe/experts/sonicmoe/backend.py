@@ -11,6 +11,7 @@ from torch import Tensor
 from moe.experts.backend import Hints, Workload
 from moe.experts.sonicmoe.loading import SonicUnavailable, load_sonic
 from moe.experts.weights import ExpertWeights
+from moe.registry import register_backend
 
 # Its enum also lists REGLU, but its kernels assert against it.
 _ACTIVATIONS = ("swiglu", "geglu")
@@ -42,6 +43,7 @@ def _unsupported_device_reason(device: torch.device) -> str | None:
     return None if major >= 9 else f"{need}, and {torch.cuda.get_device_name(device)} has {major}.{minor}."
 
 
+@register_backend("sonicmoe", unsupported_reason=unsupported_reason, capturable=True, fused=True)
 def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     tensors = [hidden, weights, experts.gate_up, experts.down]
     if experts.gate_up_bias is not None or experts.down_bias is not None:  # it takes both or neither

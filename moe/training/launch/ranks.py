@@ -15,9 +15,10 @@ import torch.distributed as dist
 from moe.config.schema import Config
 from moe.errors import RankFailed, UserError, require
 from moe.parallel.gloo import wait_for_idle_gloo
+from moe.plugins import load_plugins
 from moe.training.launch.console import configure_console
+from moe.training.launch.devices import collectives_backend, own_device, resolve_device
 from moe.training.launch.environment import launched_ranks
-from moe.training.resolve import collectives_backend, own_device, resolve_device
 
 T = TypeVar("T")
 
@@ -47,6 +48,7 @@ def launch(work: Callable[[Config], T], config: Config, *, isolate: bool = False
 
 def _run_rank(work: Callable[[Config], T], config: Config) -> T:
     configure_console(int(os.environ["RANK"]))
+    load_plugins(config.plugins)
     if not config.layout.sharded:
         return work(config)
     device, backend = own_device(config), collectives_backend(config)

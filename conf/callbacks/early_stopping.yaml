@@ -1,0 +1,5 @@
+early_stopping:
+  _target_: lightning.pytorch.callbacks.EarlyStopping
+  monitor: val/loss
+  patience: 3 # validations without a new lowest value
+  min_delta: 0.0

@@ -1,0 +1,2 @@
+# Finds the operation that makes a gradient NaN.
+detect_anomaly: true

@@ -1,0 +1,31 @@
+"""Reading the config that a run stored, whichever release wrote it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+# Keys that a stored config may lack, with what its run did without them.
+_IMPLIED: dict[str, Any] = {
+    "plugins": [],
+    "topk.selection": "topk",
+    "balance.bias_rule": "sign",
+    "optim.schedule": "cosine",
+    "optim.cooldown_steps": None,
+    "optim.freeze": [],
+    "trainer.max_time": None,
+    "trainer.keep_best": False,
+    "trainer.grad_precision": "fp32",
+    "trainer.cuda_graph": False,
+}
+
+
+def dotted_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Every value by its key, as an override names it."""
+    return _IMPLIED | dict(_flatten(config, ""))
+
+
+def _flatten(config: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
