@@ -16,6 +16,7 @@ from benchmarking import Work, graphed, print_kernels, time_in_turns
 from torch import Tensor
 
 from moe import RouterConfig, TopKConfig
+from moe.kernels.policy import KernelPolicy
 from moe.routing.gate import Gate
 from moe.routing.router import Router
 
@@ -55,18 +56,20 @@ def compiled_if_asked(contender: str, forward: Forward) -> Forward:
 
 def make_router(contender: str, experts: int, topk: TopKConfig) -> Forward:
     config = RouterConfig(score="sigmoid", scale=2.5)
-    router = Router(1, experts, config, topk, fuse=contender.startswith("fused")).to(DEVICE)
+    router = Router(1, experts, config, topk).to(DEVICE)
+    KernelPolicy(contender.startswith("fused")).apply_to(router)
     router.selection_bias.copy_(0.01 * torch.randn(experts, generator=torch.Generator().manual_seed(0)))
 
     def forward(logits: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
-        ids, weights, stats = router.route(logits, mask)
+        _, ids, weights, stats = router.route(logits, mask)
         return weights, stats.score_sums, stats.z_sums, stats.top_score_sums, stats.counts, ids
 
     return compiled_if_asked(contender, forward)
 
 
 def make_gate(contender: str, weight: torch.nn.Parameter) -> Forward:
-    gate = Gate(weight.shape[1], weight.shape[0], bias=False, fuse=contender.startswith("fused"))
+    gate = Gate(weight.shape[1], weight.shape[0], bias=False)
+    KernelPolicy(contender.startswith("fused")).apply_to(gate)
     gate.weight = weight
     return compiled_if_asked(contender, lambda hidden, _: (gate(hidden),))
 

@@ -29,12 +29,12 @@ from torch import Tensor
 from moe.commands.hydra_app import ROOT, compose
 from moe.config.schema import Config
 from moe.data.corpus import load_corpus
-from moe.data.stream import Batch, TokenStream
+from moe.data.stream import TokenStream
 from moe.hub.families import write_config
 from moe.plan.plan import GIB, make_plan
 from moe.training.launch.devices import own_device, resolve_device
-from moe.training.optim.build import learning_rate
-from moe.training.resolve import DTYPES
+from moe.training.optim.learning_rate import LearningRate
+from moe.training.precision import DTYPES
 
 PEERS = {"stock": "transformers, grouped_mm", "sonicmoe": "transformers, SonicMoE, compiled"}
 EVERY = 4  # steps in a row, within which nothing waits for the GPU. The first row compiles, and is not timed.
@@ -105,9 +105,7 @@ def peer_rows(peer: str, config: Config) -> Iterator[Row]:
         if step == EVERY and device.type == "cuda":  # tuning's scratch memory is no part of a step
             torch.cuda.reset_peak_memory_stats()
         total = torch.zeros((), device=device)
-        if device.type == "cuda":
-            batch = Batch(*(field.pin_memory() for field in batch))
-        for inputs, targets, _ in batch.to(device).split(config.micro_batch):
+        for inputs, targets, *_ in batch.to(device).split(config.micro_batch):
             if peer == "stock":
                 labels = {"labels": targets, "shift_labels": targets, "num_items_in_batch": tokens}
                 loss = model(inputs, use_cache=False, **labels).loss
@@ -119,7 +117,7 @@ def peer_rows(peer: str, config: Config) -> Iterator[Row]:
             for master, weight in zip(masters, weights, strict=True):
                 master.grad, weight.grad = weight.grad.float(), None
             torch.nn.utils.clip_grad_norm_(masters, config.optim.clip_norm or torch.inf)
-            optimizer.param_groups[0]["lr"] = learning_rate(step, config)
+            optimizer.param_groups[0]["lr"] = LearningRate.of(config)(step)
             optimizer.step()
             optimizer.zero_grad()
             torch._foreach_copy_(weights, masters)

@@ -1,9 +1,11 @@
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from moe import plugins, registry
 from tests.ranks import Ranks
 
 settings.register_profile(
@@ -32,6 +34,16 @@ def offline(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def own_parts():
+    """Forgets the parts that the test registers, and the plug-in files that it loads."""
+    yield
+    for parts in (each for each in vars(registry).values() if isinstance(each, registry.Registry)):
+        parts._parts = {name: part for name, part in parts._parts.items() if name in parts.built_in}
+    while plugins._files:
+        sys.modules.pop(plugins._files.popitem()[0], None)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

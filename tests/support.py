@@ -53,6 +53,10 @@ def read_rows(folder):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
+def read_summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
 def without_timing(rows):
     return [{name: value for name, value in row.items() if not name.startswith("perf/")} for row in rows]
 

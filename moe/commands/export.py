@@ -2,11 +2,10 @@
 
 import argparse
 import logging
-import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from moe.atomic import replacing
 from moe.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -33,19 +32,15 @@ def main(arguments: Sequence[str]) -> None:
     stored.check()
     tokenizer = None if stored.tokenizer is None else load_tokenizer(stored.tokenizer)
     dtype = options.dtype and getattr(torch, options.dtype)
-    partial = out.with_name(f".{out.name}.partial-{os.getpid()}")  # so that `out` is whole or absent
     try:
-        partial.mkdir(parents=True)
-        model_type = write_model(
-            partial, stored.architecture, stored, dtype, tokenizer.end_of_text if tokenizer else None
-        )
-        if tokenizer is not None:
-            tokenizer.save(partial, pretrained=True)  # as the source has it
-        partial.replace(out)
+        with replacing(out) as partial:
+            partial.mkdir(parents=True)
+            end_of_text = tokenizer.end_of_text if tokenizer else None
+            model_type = write_model(partial, stored.architecture, stored, dtype, end_of_text)
+            if tokenizer is not None:
+                tokenizer.save(partial, pretrained=True)  # as the source has it
     except (UserError, OSError, SafetensorError) as error:
         raise UserError(f"Cannot export {options.run} to {out}: {error}") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     if stored.architecture.moe.capacity_factor is not None:
         log.warning("The model was trained with a capacity limit. transformers has none, and drops no token.")
     log.info(f"Wrote a {model_type} model{'' if tokenizer else ', without a tokenizer as it came,'} to {out}")

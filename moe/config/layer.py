@@ -105,11 +105,6 @@ class BackendConfig:
         require_choice("backend.permute_fusion", self.permute_fusion, ("auto", "true", "false"))
         require_choice("backend.gate", self.gate, ("matmul", "pypto"))
 
-    @property
-    def fuses_the_rest(self) -> bool:
-        """Whether the router, gate, rotation and loss may use kernels. The oracle shares none with what it checks."""
-        return self.name != "reference"
-
 
 def check_routing(num_experts: int, router: RouterConfig, topk: TopKConfig) -> None:
     topk.check_fits(num_experts)

@@ -11,15 +11,14 @@ import json
 import logging
 import os
 import time
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from filelock import FileLock, Timeout
 
+from moe.atomic import discard_leftovers, replacing, write_text
 from moe.data.progress import progress_bar
 from moe.errors import UserError, require
 
@@ -72,7 +71,7 @@ def cached(
 def _stored(key: str, tokens: Iterator[np.ndarray]) -> Entry:
     with _locked(key):
         if (entry := _read(key)) is None:
-            with _replacing(f"{key}.bin") as file:
+            with replacing(cache_folder() / f"{key}.bin") as partial, partial.open("wb") as file:
                 entry = Entry(f"{key}.bin", *_consume(tokens, file.write))
             _write(key, entry)
         return entry
@@ -120,22 +119,7 @@ def _read(key: str) -> Entry | None:
 
 
 def _write(key: str, entry: Entry) -> None:
-    with _replacing(f"{key}.json") as file:
-        file.write(json.dumps(asdict(entry)).encode())
-
-
-@contextlib.contextmanager
-def _replacing(name: str) -> Iterator[BinaryIO]:
-    # A name of its own, so that two writers cannot mix their bytes even where locks do not reach across nodes.
-    partial = cache_folder() / f"{name}.{uuid.uuid4().hex}.partial"
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(cache_folder() / name)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_text(cache_folder() / f"{key}.json", json.dumps(asdict(entry)))
 
 
 @contextlib.contextmanager
@@ -150,8 +134,7 @@ def _locked(key: str) -> Iterator[None]:
         except Timeout:
             log.info("Waiting for another process that is preparing the same corpus.")
             lock.acquire()
-        for leftover in folder.glob(f"{key}.*.partial"):
-            leftover.unlink(missing_ok=True)
+        discard_leftovers(folder, key)
         yield
     except OSError as error:
         if (path := Path(error.filename or folder)) not in (folder, *folder.parents) and path.parent != folder:

@@ -1,8 +1,9 @@
 """The token stream. The seed and the step fix a global batch; ranks and micro-batches only slice it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +16,30 @@ from moe.data.shuffle import shuffled
 
 
 class Batch(NamedTuple):
-    inputs: Tensor  # [B, S]
-    targets: Tensor  # [B, S]
-    mask: Tensor  # [B, S]; false at padding
+    """Every field is [B, S]. A stream gives all its batches the same fields, as a CUDA graph needs."""
+
+    inputs: Tensor
+    targets: Tensor
+    mask: Tensor | None = None  # false at padding, which ends its sequence and is not routed; None has none
+    loss_mask: Tensor | None = None  # true where the target counts in the loss; None is every real token
+    positions: Tensor | None = None  # for the rotation; None counts from the start of the sequence
+    documents: Tensor | None = None  # a token attends to those with its own number; None is one document
+
+    @property
+    def counted(self) -> Tensor | None:
+        """The tokens in the loss, or None for all."""
+        return self.mask if self.loss_mask is None else self.loss_mask
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch._make(None if field is None else change(field) for field in self)
 
     def split(self, size: int) -> list["Batch"]:
-        return [Batch(*parts) for parts in zip(*(field.split(size) for field in self), strict=True)]
+        return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.inputs), size)]
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(*(field.to(device, non_blocking=True) for field in self))
+        """Through pinned memory to a GPU, since a copy from pageable memory may wait for it."""
+        pin = device.type == "cuda" and self.inputs.is_cpu
+        return self.map(lambda field: (field.pin_memory() if pin else field).to(device, non_blocking=True))
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,7 @@ class TokenStream:
         first = (step - 1) * data.global_batch + self.rank * share
         places = (divmod(position, per_epoch) for position in range(first, first + share))
         sequences = [shuffled(index, per_epoch, f"{self.config.seed}/{epoch}") for epoch, index in places]
-        return _read(tokens, sequences, share, data.seq_len)
+        return _read(tokens, sequences, share, data.seq_len)._replace(mask=None)
 
     def validation(self) -> Iterator[Batch]:
         """Micro-batches that hold each validation token once over all ranks, padded so that ranks run equally many."""

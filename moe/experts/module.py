@@ -1,5 +1,7 @@
 """The routed experts of one layer."""
 
+from types import MappingProxyType
+
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,8 @@ from moe.registry import BACKENDS
 
 
 class Experts(nn.Module):
+    role = "experts"
+    matrices = MappingProxyType({"gate_up_proj": 2, "down_proj": 1})  # how many each expert stacks along the rows
     gradient_sums = NO_HINTS.gradient_sums  # a trainer sets them for the length of a step
 
     def __init__(self, hidden: int, width: int, config: MoEConfig, backend: BackendConfig) -> None:

@@ -242,6 +242,10 @@ def _normalized(architecture: Architecture) -> Architecture:
             dense_width=model.dense_size if model.dense_layers else None,
             **unused,
         ),
-        router=replace(router, score=router.score.removeprefix("topk_"), renormalize=router.weights_sum_to_one),
-        topk=topk if topk.limits_groups else TopKConfig(k=topk.k),
+        router=replace(
+            router,
+            score="softmax" if router.score == "topk_softmax" else router.score,
+            renormalize=router.weights_sum_to_one,
+        ),
+        topk=topk if topk.limits_groups else TopKConfig(k=topk.k, selection=topk.selection),
     )

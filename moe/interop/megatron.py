@@ -5,9 +5,9 @@ from torch import Tensor
 
 from moe.config.layer import RouterConfig, TopKConfig
 from moe.errors import require, require_choice
-from moe.kernels.policy import fuses, kernel_rule
+from moe.kernels.policy import FUSED, kernel_rule
 from moe.kernels.router.dense_operators import fused_dense_routing
-from moe.routing.router import choose, weigh
+from moe.routing.choice import choose, weigh
 
 __all__ = ["fused_compute_score_for_moe_aux_loss", "fused_moe_aux_loss", "fused_topk_with_score_function"]
 
@@ -40,7 +40,7 @@ def fused_topk_with_score_function(
         )
         expert_bias = expert_bias.detach().float()
     fp32, selection = logits.float(), _selection(logits, topk, num_groups, group_topk)
-    if fuses("router", fp32.device, fp32.dtype, router.score):
+    if FUSED.router(fp32, router, selection):
         probs, _, routing_map = fused_dense_routing(fp32, expert_bias, kernel_rule(router, selection))
         return probs.to(logits.dtype), routing_map
     expert_ids = choose(fp32, expert_bias, router, selection)
@@ -52,7 +52,7 @@ def fused_compute_score_for_moe_aux_loss(logits: Tensor, topk: int, score_functi
     """The routing map [T, E] of plain top-k, without bias or groups, and fp32 scores [T, E] that sum to 1."""
     _check(logits, score_function)
     router, fp32, selection = RouterConfig(score=score_function), logits.float(), _selection(logits, topk, None, None)
-    if fuses("router", fp32.device, fp32.dtype, router.score):
+    if FUSED.router(fp32, router, selection):
         _, scores, routing_map = fused_dense_routing(fp32, None, kernel_rule(router, selection))
         return routing_map, scores
     expert_ids = choose(fp32, None, router, selection)

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from moe.config.layer import ACTIVATIONS, DEFAULT_LIMITS
 from moe.errors import UserError
 from moe.experts.activations import Activation
 from moe.experts.backend import Hints, Workload, compute_dtype, run_experts
 from moe.experts.weights import ExpertWeights
+from moe.internals import MODULE_BOOKKEEPING, guard_scalar, own_parameters, own_parts
 from moe.parallel.dtensor import to_local
 from moe.registry import BACKENDS
 
@@ -24,7 +24,6 @@ __all__ = ["register"]
 _CUSTOM = "custom"
 _THEIRS = 'Choose one of transformers\' own, such as experts_implementation="eager".'
 _WEIGHTS = [f"{matrix}_proj{suffix}" for matrix in ("gate_up", "up", "down") for suffix in ("", "_bias")]
-_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 
 
 def register() -> tuple[str, ...]:
@@ -93,7 +92,7 @@ def _unsupported_module_reason(module: Any, up: Tensor, down: Tensor) -> str | N
     if getattr(module, "has_post_expert_norm", False):
         return "has no place for a norm after each expert."
     # Sentinels' rows hold garbage inside the activation, which would reach the gradient of a parameter there.
-    extra = [name for name, each in module._parameters.items() if each is not None and name not in _WEIGHTS]
+    extra = [name for name, each in own_parameters(module).items() if each is not None and name not in _WEIGHTS]
     if isinstance(act_fn := getattr(module, "act_fn", None), nn.Module):
         extra += [f"act_fn.{name}" for name, _ in act_fn.named_parameters()]
     if extra:
@@ -133,9 +132,8 @@ def _outline(value: Any, skip: str = "") -> Any:
     guards, and an activation that reads a tensor or the config, which could change unseen, is never recognised.
     """
     if isinstance(value, nn.Module):
-        parts = [*value.__dict__.items(), *value._parameters.items(), *value._buffers.items(), *value._modules.items()]
         return type(value), tuple(
-            (name, _outline(part)) for name, part in parts if name != skip and name not in _BOOKKEEPING
+            (name, _outline(part)) for name, part in own_parts(value) if name != skip and name not in MODULE_BOOKKEEPING
         )
     if isinstance(value, (int, float)):
         return guard_scalar(value)
@@ -148,7 +146,7 @@ def _rebuild(outline: Any) -> Any:
     module = object.__new__(outline[0])
     nn.Module.__init__(module)
     for name, part in outline[1]:
-        (module._modules if isinstance(part, tuple) else vars(module))[name] = _rebuild(part)
+        vars(module)[name] = _rebuild(part)
     return module
 
 

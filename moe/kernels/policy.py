@@ -1,18 +1,54 @@
-"""The one place that decides whether the router, the gate and the rotary positions run as Triton kernels."""
+"""The one place that decides between a fused kernel and plain PyTorch, for all but the routed experts."""
+
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor, nn
 
 from moe.config.layer import RouterConfig, TopKConfig
 from moe.kernels.router.rule import KERNEL_SCORES, Rule
 from moe.kernels.support import runs_triton
+from moe.registry import BACKENDS
 
 
 @torch.compiler.assume_constant_result
-def fuses(part: str, device: torch.device, dtype: torch.dtype, score: str | None = None) -> bool:
-    """Whether the "gate", the "rotary" or the "router" uses its kernels on an input of `dtype`."""
-    if part != "router":
-        return dtype == torch.bfloat16 and runs_triton(device)
-    return dtype == torch.float32 and score in KERNEL_SCORES and runs_triton(device)
+def _has_kernels(device: torch.device) -> bool:
+    return runs_triton(device)
+
+
+@dataclass(frozen=True)
+class KernelPolicy:
+    """Each method says whether that part uses its kernels on this input. A module holds one as `kernels`."""
+
+    allowed: bool
+
+    def serves(self, tensor: Tensor) -> bool:
+        """The loss and the optimizers' passes, which take any dtype."""
+        return self.allowed and _has_kernels(tensor.device)
+
+    def products(self, tensor: Tensor) -> bool:
+        """The gate's and Muon's, which need tensor cores."""
+        return tensor.dtype == torch.bfloat16 and self.serves(tensor)
+
+    def rotary(self, heads: Tensor) -> bool:
+        return heads.dtype == torch.bfloat16 and heads.shape[-1] % 2 == 0 and self.serves(heads)
+
+    def router(self, logits: Tensor, router: RouterConfig, topk: TopKConfig) -> bool:
+        has_kernel = router.score in KERNEL_SCORES and topk.selection == "topk"
+        return has_kernel and logits.dtype == torch.float32 and self.serves(logits)
+
+    def apply_to(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if hasattr(type(module), "kernels"):
+                vars(module)["kernels"] = self
+
+
+FUSED, PLAIN = KernelPolicy(True), KernelPolicy(False)
+
+
+def policy_for(backend: str) -> KernelPolicy:
+    """An oracle shares no kernel with what it checks."""
+    return PLAIN if backend != "auto" and BACKENDS[backend].oracle else FUSED
 
 
 def kernel_rule(router: RouterConfig, topk: TopKConfig) -> Rule:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from moe.internals import is_transformed
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
 
 
@@ -37,10 +39,4 @@ def with_shortcut(
 
 def _is_watched(tensor: torch.Tensor | None) -> bool:
     """By a compiler, a subclass, a mode such as selective checkpointing's, a transform such as vmap, or a tracer."""
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-    )
+    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or is_transformed() or torch.jit.is_tracing()

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
-from moe.kernels.policy import fuses
+from moe.kernels.policy import FUSED
 from moe.kernels.rotary.operators import norm_and_rotate
 from moe.model.rotary import rotate
 
@@ -15,26 +15,34 @@ from moe.model.rotary import rotate
 class RMSNorm(nn.RMSNorm):
     """Computes with its weight in the input's dtype, as it would under FSDP2's mixed precision."""
 
+    role = "norm"
+
     def forward(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             return F.rms_norm(hidden, self.normalized_shape, self.weight.to(hidden.dtype), self.eps)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
-    """Each [B, S, heads, size] -> [B, S, heads * size]"""
+def visible_keys(documents: Tensor) -> Tensor:
+    """Each token's document [B, S] -> [B, 1, S, S]: true where a query may see a key."""
+    return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
+    """Each [B, S, heads, size] -> [B, S, heads * size]. Without `visible`, a query sees all the earlier keys."""
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     grouped = query.shape[1] != key.shape[1]
-    output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=grouped)
+    output = F.scaled_dot_product_attention(
+        query, key, value, visible, is_causal=visible is None, scale=scale, enable_gqa=grouped
+    )
     return output.transpose(1, 2).flatten(2)
 
 
 class Attention(nn.Module):
-    fuse = False  # for a module that was pickled without it
+    role, kernels = "attention", FUSED
 
-    def __init__(self, config: ModelConfig, fuse: bool = True) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.head_size = config.head_size
-        self.fuse = fuse and self.head_size % 2 == 0
         queries, keys = config.heads * self.head_size, config.num_kv_heads * self.head_size
         self.q_proj = nn.Linear(config.hidden, queries, bias=config.qkv_bias)
         self.k_proj = nn.Linear(config.hidden, keys, bias=config.qkv_bias)
@@ -47,17 +55,20 @@ class Attention(nn.Module):
             for width in (queries, keys)
         )
 
-    def forward(self, hidden: Tensor, rotary: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, rotary: Tensor, visible: Tensor | None) -> Tensor:
         query = self._position(self.q_proj(hidden), self.q_norm, rotary)
         key = self._position(self.k_proj(hidden), self.k_norm, rotary)
         value = self.v_proj(hidden).unflatten(-1, (-1, self.head_size))
-        return self.o_proj(attend(query, key, value))
+        return self.o_proj(attend(query, key, value, visible))
 
     def _position(self, projected: Tensor, norm: Any, rotary: Tensor) -> Tensor:
         """[B, S, heads * head size] -> [B, S, heads, head size]. The norm spans one head, or all of them."""
         heads = projected.unflatten(-1, (-1, self.head_size))
         if norm is None:
             return rotate(heads, rotary)
-        if self.fuse and fuses("rotary", heads.device, heads.dtype):
-            return norm_and_rotate(heads, norm.weight.to(heads.dtype), rotary, norm.eps)
+        if self.kernels.rotary(heads):  # its table has a row for each position: of one sequence, or of all as one
+            as_tabled = heads.reshape(-1, rotary.shape[1] * rotary.shape[2], *heads.shape[2:])
+            return norm_and_rotate(as_tabled, norm.weight.to(heads.dtype), rotary.flatten(1, 2), norm.eps).view_as(
+                heads
+            )
         return rotate(norm(projected.unflatten(-1, (-1, *norm.normalized_shape))).view_as(heads), rotary)

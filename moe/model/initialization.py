@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moe.model.roles import described_parameters
 from moe.parallel.dtensor import shard_offsets, to_local
 
 _BLOCK_ELEMENTS = 2**18
@@ -16,13 +17,13 @@ _BLOCK_ELEMENTS = 2**18
 @torch.no_grad()
 def initialize(model: nn.Module, seed: int, std: float) -> None:
     """Biases are 0, norms 1 and matrices normal. Each rank draws only the blocks of rows that its shards touch."""
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if name.endswith("bias"):
-            to_local(tensor).zero_()
-        elif tensor.ndim == 1:
-            to_local(tensor).fill_(1)
+    for each in described_parameters(model):
+        if each.matrices:
+            _fill_normal(each.parameter, (seed, zlib.crc32(each.name.encode())), std)
         else:
-            _fill_normal(tensor, (seed, zlib.crc32(name.encode())), std)
+            to_local(each.parameter).fill_(each.role == "norm")
+    for buffer in model.buffers():
+        buffer.zero_()
 
 
 def _fill_normal(tensor: Tensor, key: tuple[int, int], std: float) -> None:

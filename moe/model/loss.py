@@ -5,16 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe.kernels.policy import PLAIN, KernelPolicy
+
 CHUNK_LOGITS = 2**26
 
 
-def cross_entropy_sum(logits: Tensor, targets: Tensor, mask: Tensor, fuse: bool = False) -> Tensor:
-    """Nats summed over the real tokens. A sum, so that batches of any size can be added and divided once.
+def cross_entropy_sum(logits: Tensor, targets: Tensor, mask: Tensor | None, kernels: KernelPolicy = PLAIN) -> Tensor:
+    """Nats summed over the tokens in `mask`. A sum, so that batches of any size can be added and divided once.
 
-    With `fuse` it runs as Triton kernels, and backward overwrites the logits with their gradient.
+    Where the kernels run, backward overwrites the logits with their gradient.
     """
-    losses = _FusedLosses.apply if fuse else _ChunkedLosses.apply
-    return losses(logits.flatten(0, 1), targets.reshape(-1, 1)).masked_fill(~mask.reshape(-1, 1), 0).sum()
+    losses = _FusedLosses.apply if kernels.serves(logits) else _ChunkedLosses.apply
+    if mask is None:
+        return losses(logits.flatten(0, 1), targets.reshape(-1, 1)).sum()
+    left_out = ~mask.reshape(-1, 1)
+    return losses(logits.flatten(0, 1), targets.reshape(-1, 1).masked_fill(left_out, 0)).masked_fill(left_out, 0).sum()
 
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:

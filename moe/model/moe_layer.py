@@ -1,6 +1,8 @@
 """The MoE layer: router, dispatcher, routed experts and shared experts."""
 
 import math
+import warnings
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +11,13 @@ from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
 from moe.errors import UserError
 from moe.experts.backend import compute_dtype
 from moe.experts.module import Experts
+from moe.internals import is_inside_custom_function
+from moe.kernels.policy import policy_for
 from moe.model.mlp import MLP
+from moe.model.roles import with_role
 from moe.parallel.dispatch import Dispatcher, LocalDispatcher
 from moe.routing.capacity import expert_capacity, over_capacity
 from moe.routing.router import Router
-from moe.routing.stats import RoutingStats
 
 
 class MoELayer(nn.Module):
@@ -37,48 +41,85 @@ class MoELayer(nn.Module):
         super().__init__()
         self.config = moe
         backend = BackendConfig(name=backend) if isinstance(backend, str) else backend
-        fuse = backend.fuses_the_rest
-        self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate, fuse)
+        self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate)
         self.experts = Experts(hidden, expert_width, moe, backend)
-        shared_width = moe.num_shared * expert_width
-        self.shared_experts = MLP(hidden, shared_width, self.experts.activation) if shared_width else None
+        self.shared_experts = None
+        if moe.num_shared:
+            shared = MLP(hidden, moe.num_shared * expert_width, self.experts.activation)
+            self.shared_experts = with_role("shared_experts", shared)
         self.dispatcher: Dispatcher = LocalDispatcher(moe.num_experts)
+        policy_for(backend.name).apply_to(self)
 
-    def forward(self, hidden: Tensor, mask: Tensor | None = None) -> tuple[Tensor, RoutingStats]:
-        """`hidden` is [B, S, H], or [T, H] for one sequence. `mask` [B, S] or [T] is false at padding.
+    def forward(
+        self,
+        hidden: Tensor,
+        mask: Tensor | None = None,
+        *,
+        expert_ids: Tensor | None = None,
+        dropped: Tensor | None = None,
+        with_routing: bool = False,
+    ) -> tuple[Any, ...]:
+        """The output and the `RoutingStats`, and `with_routing` the logits [T, E] and the weights [T, K] after them.
 
-        Padding reaches no routed expert and no statistic. The call changes nothing in the layer.
+        `hidden` is [B, S, H], or [T, H] for one sequence. `mask` [B, S] or [T] is false at padding, which affects
+        nothing, whatever it holds, and comes out as zeros. `expert_ids` and `dropped` [B, S, K] replay the fields of an
+        earlier call's statistics. The call changes nothing in the layer.
         """
+        self._check(hidden, mask, expert_ids, dropped)
+        tokens, sequences = hidden.flatten(0, -2), (math.prod(hidden.shape[:-2]), hidden.shape[-2])
         if mask is None:
-            mask = hidden.new_ones(hidden.shape[:-1], dtype=torch.bool)
-        if hidden.ndim < 2 or hidden.shape[-1] != self.experts.hidden or mask.shape != hidden.shape[:-1]:
-            raise UserError(
-                f"Expected hidden states [B, S, {self.experts.hidden}] and a mask [B, S], "
-                f"but got {list(hidden.shape)} and {list(mask.shape)}."
-            )
-        tokens = hidden.flatten(0, -2)
-        sequences = (math.prod(hidden.shape[:-2]), hidden.shape[-2])
-        expert_ids, weights, stats = self.router(tokens.unflatten(0, sequences), mask.bool().reshape(sequences))
+            real, padding = tokens.new_ones(sequences, dtype=torch.bool), None
+        else:
+            real = mask.bool().reshape(sequences)
+            padding = ~real.reshape(-1, 1)
+            tokens = tokens.masked_fill(padding, 0)  # a gradient of 0 times NaN would be NaN
+        given_ids = None if expert_ids is None else expert_ids.flatten(0, -2)
+        logits, ids, weights, stats = self.router(tokens.unflatten(0, sequences), real, given_ids)
+
         capacity = expert_capacity(len(tokens), self.router.topk.k, self.config)
-        if capacity is not None:
-            dropped = self._drop(expert_ids, weights, capacity)
-            expert_ids = expert_ids.masked_fill(dropped, self.config.num_experts)
-            stats = stats.updated(dropped=dropped.view_as(stats.dropped))
+        if dropped is None and capacity is not None:
+            dropped = over_capacity(ids, weights, capacity, self.config)
+        if dropped is not None:
+            ids = ids.masked_fill(dropped.reshape(ids.shape), self.config.num_experts)
+            stats = stats.updated(dropped=dropped.reshape(stats.dropped.shape))
 
         pad_to = capacity if self.config.pad_to_capacity else None
-        transfer = self.dispatcher.dispatch(tokens.to(compute_dtype(tokens)), expert_ids, weights, pad_to)
+        transfer = self.dispatcher.dispatch(tokens.to(compute_dtype(tokens)), ids, weights, pad_to)
         shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while the tokens travel
         output = transfer.finish(self.experts)
         if shared is not None:
             output = output + shared
-        return output.view_as(hidden), stats.updated(bytes_sent=stats.bytes_sent + transfer.bytes_sent)
+        if padding is not None:
+            output = output.masked_fill(padding, 0)
+        results = output.view_as(hidden), stats.updated(bytes_sent=stats.bytes_sent + transfer.bytes_sent)
+        return (*results, logits, weights) if with_routing else results
 
-    def _drop(self, expert_ids: Tensor, weights: Tensor, capacity: int) -> Tensor:
-        return over_capacity(expert_ids, weights, capacity, self.config)
+    def _check(self, hidden: Tensor, mask: Tensor | None, *by_slot: Tensor | None) -> None:
+        gate, positions = self.router.gate, hidden.shape[:-1]
+        if hidden.ndim < 2 or hidden.shape[-1] != gate.in_features or (mask is not None and mask.shape != positions):
+            raise UserError(
+                f"Expected hidden states [B, S, {gate.in_features}] and a mask [B, S], "
+                f"but got {list(hidden.shape)} and {list(positions if mask is None else mask.shape)}."
+            )
+        for given in by_slot:
+            if given is not None and given.shape not in _slot_shapes(positions, self.router.topk.k):
+                expected = [*positions, self.router.topk.k]
+                raise UserError(f"Expected expert_ids and dropped of {expected}, but got {list(given.shape)}.")
+        if not torch.compiler.is_compiling() and self.training and is_inside_custom_function():
+            warnings.warn(
+                "MoELayer is running inside a reentrant checkpoint, so the statistics that it returns have no "
+                "gradient, and a loss made from them outside it trains nothing. Pass use_reentrant=False.",
+                stacklevel=1,  # one location, so that a model of many layers warns once
+            )
 
-    def update_bias(self, counts: Tensor, rate: float) -> None:
+    def update_bias(self, counts: Tensor, rate: float, rule: str = "sign") -> None:
         """Moves the selection bias by `rate` against the load.
 
         Call it once per optimizer step, with `stats.counts.sum(0)` [E] summed over the step's micro-batches and ranks.
         """
-        self.router.update_bias(counts, rate)
+        self.router.update_bias(counts, rate, rule)
+
+
+def _slot_shapes(positions: torch.Size, k: int) -> tuple[tuple[int, ...], ...]:
+    """As the hidden states have it, or as the statistics do, with one axis of sequences."""
+    return (*positions, k), (math.prod(positions[:-1]), positions[-1], k)

@@ -8,8 +8,9 @@ from torch import Tensor
 from moe.config.model import ModelConfig
 
 
-def rotary_table(config: ModelConfig, length: int, device: torch.device) -> Tensor:
-    """Cosines and sines, [2, S, 1, rotated channels / 2] in fp32."""
+def rotary_table(config: ModelConfig, positions: Tensor) -> Tensor:
+    """`positions` [B or 1, S] -> cosines and sines [2, B or 1, S, 1, rotated channels / 2] in fp32."""
+    device = positions.device
     exponents = torch.arange(0, config.rotary_size, 2, device=device) / config.rotary_size
     frequencies, magnitude = 1 / config.rope_theta**exponents, 1.0
     if config.yarn_factor is not None:
@@ -17,7 +18,7 @@ def rotary_table(config: ModelConfig, length: int, device: torch.device) -> Tens
         magnitude = yarn_gain(config, 1.0)
         if config.yarn_mscale and config.yarn_mscale_all_dim:
             magnitude = yarn_gain(config, config.yarn_mscale) / yarn_gain(config, config.yarn_mscale_all_dim)
-    angles = torch.arange(length, device=device)[:, None, None] * frequencies
+    angles = positions[..., None, None] * frequencies
     return torch.stack([angles.cos(), angles.sin()]) * magnitude
 
 

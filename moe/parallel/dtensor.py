@@ -2,7 +2,8 @@
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from moe.internals import compute_local_shape_and_global_offset
 
 
 def to_local(tensor: Tensor) -> Tensor:

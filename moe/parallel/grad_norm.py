@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from moe.internals import multiply_each, norm_of_each
 from moe.parallel.collectives import sum_over_ranks
 from moe.parallel.dtensor import to_local
 
@@ -16,7 +17,7 @@ def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:
     grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
     shards = [to_local(grad) for grad in grads]
     # A CPU adds up a long fp32 vector with enough error to make the norm depend on the layout.
-    norms = torch._foreach_norm(shards, dtype=torch.float64 if shards[0].is_cpu else torch.float32)
+    norms = norm_of_each(shards, dtype=torch.float64 if shards[0].is_cpu else torch.float32)
     shares = torch.tensor([1 / _copies(grad) for grad in grads]).to(shards[0].device, non_blocking=True)
     return sum_over_ranks((torch.stack(norms).square() * shares).sum()).sqrt().float()
 
@@ -28,7 +29,7 @@ def clipping_divisor(norm: Tensor, max_norm: float | None) -> Tensor:
 
 def divide_gradients(parameters: Iterable[nn.Parameter], divisor: Tensor) -> None:
     shards = [to_local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-    torch._foreach_mul_(shards, 1 / divisor)
+    multiply_each(shards, 1 / divisor)
 
 
 def _copies(tensor: Tensor) -> int:

@@ -1,6 +1,6 @@
 """The FSDP2 and expert-parallel plan, applied from outside to a decoder on the meta device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -14,12 +14,15 @@ from moe.config.layout import ParallelConfig
 from moe.parallel.dispatch import DISPATCHERS
 from moe.parallel.meshes import Meshes
 
+DtypeOfRole = Callable[[str], torch.dtype]
 
-def shard_decoder(decoder: Any, meshes: Meshes, config: ParallelConfig, dtype: torch.dtype) -> None:
-    """Weights are gathered in `dtype`, but for the gates'. Gradients are **summed** over ranks, in fp32."""
+
+def shard_decoder(decoder: Any, meshes: Meshes, config: ParallelConfig, dtype_of: DtypeOfRole) -> None:
+    """Weights are gathered in the dtype of their role. Gradients are **summed** over ranks, in fp32."""
+    dtype = dtype_of("attention")  # FSDP2 has one for each unit, and only the gates and the experts are units apart
     stages = [[_shard(decoder.embed_tokens, meshes.dense, dtype)]]
     for block in decoder.layers:
-        inner = _shard_moe_layer(block.mlp, meshes, config.dispatcher, dtype) if block.is_sparse else []
+        inner = _shard_moe_layer(block.mlp, meshes, config.dispatcher, dtype_of) if block.is_sparse else []
         stages.append([_shard(block, meshes.dense, dtype), *inner])
     stages.append([_shard(module, meshes.dense, dtype) for module in (decoder.norm, decoder.lm_head)])
     _shard(decoder, meshes.dense, dtype)
@@ -27,7 +30,7 @@ def shard_decoder(decoder: Any, meshes: Meshes, config: ParallelConfig, dtype: t
         _prefetch(stages)
 
 
-def _shard_moe_layer(layer: Any, meshes: Meshes, dispatcher: str, dtype: torch.dtype) -> list[FSDPModule]:
+def _shard_moe_layer(layer: Any, meshes: Meshes, dispatcher: str, dtype_of: DtypeOfRole) -> list[FSDPModule]:
     experts = layer.experts
     local_experts = len(experts.down_proj)
     if meshes.ep is not None:
@@ -35,7 +38,7 @@ def _shard_moe_layer(layer: Any, meshes: Meshes, dispatcher: str, dtype: torch.d
         local_experts //= meshes.ep.size()
         for name, whole in list(experts.named_parameters()):
             part = DTensor.from_local(whole.new_empty(local_experts, *whole.shape[1:]), meshes.ep, [Shard(0)])
-            experts.register_parameter(name, nn.Parameter(part))
+            experts.register_parameter(name, nn.Parameter(part, whole.requires_grad))
 
     ranks = meshes.expert_fsdp.shape[-1]
 
@@ -44,8 +47,8 @@ def _shard_moe_layer(layer: Any, meshes: Meshes, dispatcher: str, dtype: torch.d
         return Shard(1 if local_experts % ranks and parameter.shape[1] % ranks == 0 else 0)
 
     return [
-        _shard(layer.router.gate, meshes.dense, torch.float32),
-        _shard(experts, meshes.expert_fsdp, dtype, shard_placement_fn=placement),
+        _shard(layer.router.gate, meshes.dense, dtype_of(layer.router.role)),
+        _shard(experts, meshes.expert_fsdp, dtype_of(experts.role), shard_placement_fn=placement),
     ]
 
 

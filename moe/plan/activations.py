@@ -2,20 +2,19 @@
 
 from moe.config.schema import Config
 from moe.plan.dispatch import expert_rows, micro_tokens, rows_per_peer
-from moe.training.resolve import DTYPES
-
-_FUSED_BACKENDS = ("sonicmoe", "triton")
+from moe.registry import BACKENDS
+from moe.training.precision import DTYPES
 
 
 class Activations:
     """Of a config with no `auto` left. Vectors of one number per token or head are left out."""
 
     def __init__(self, config: Config) -> None:
-        self.config, self.model = config, config.model
+        self.config, self.model, self.backend = config, config.model, BACKENDS[config.backend.name]
         self.tokens = micro_tokens(config)
         self.item = DTYPES[config.trainer.precision].itemsize
         self.on_cpu = config.trainer.accelerator == "cpu"
-        self.fused = config.trainer.accelerator == "cuda" and config.backend.fuses_the_rest  # router and loss
+        self.fused = config.trainer.accelerator == "cuda" and not self.backend.oracle  # router and loss
         self.stream = self.tokens * self.model.hidden * self.item  # one copy of the hidden states
 
     def block(self, is_sparse: bool) -> float:
@@ -28,7 +27,7 @@ class Activations:
 
     def expert_workspace(self) -> float:
         """What the experts' backward adds for a moment: the gradients of their rows."""
-        wide = 1 if self.config.backend.name in _FUSED_BACKENDS else 2
+        wide = 1 if self.backend.fused else 2
         return expert_rows(self.config) * (wide * self.model.hidden + 2 * self.model.expert_width) * self.item
 
     def _norm(self, width: int) -> float:
@@ -59,10 +58,10 @@ class Activations:
             router = self.tokens * 4 * config.moe.num_experts
         else:  # in fp32: the gate's input, then logits, log-scores and scores
             router = self.tokens * 4 * (hidden * (self.item != 4) + 3 * config.moe.num_experts)
-        if config.backend.name in _FUSED_BACKENDS:  # the pre-activation, and the tokens if they came from other ranks
+        if self.backend.fused:  # the pre-activation, and the tokens if they came from other ranks
             arrived = config.layout.ep * rows_per_peer(config) if config.layout.ep > 1 else 0
             routed = expert_rows(config) * 2 * width + arrived * hidden
-        elif config.backend.name == "reference":  # it also keeps each row's output, and that weighted in fp32
+        elif self.backend.oracle:  # it also keeps each row's output, and that weighted in fp32
             routed = self.tokens * config.topk.k * (2 * hidden + 4 * width + hidden * 4 // self.item)
         else:  # the gathered rows, what an MLP keeps, and its product weighted
             routed = expert_rows(config) * (hidden + 5 * width)

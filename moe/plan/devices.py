@@ -10,7 +10,7 @@ from moe.training.launch.devices import node_devices, own_device
 
 
 def rank_memory(config: Config) -> float:
-    """Bytes: all of its device's, divided among the ranks that share it. `config` is settled."""
+    """Bytes: all of its device's, divided among the ranks that share it. `config` has no `auto` left."""
     device = own_device(config)
     if device.type == "cpu":
         return host_memory() / config.trainer.devices

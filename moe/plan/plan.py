@@ -7,13 +7,14 @@ import torch
 from moe.config.schema import Config
 from moe.data.tokenizer import vocab_size_of
 from moe.errors import UserError
-from moe.model.decoder import Decoder
 from moe.model.flops import flops_per_token
 from moe.plan.devices import device_memory, host_memory, rank_memory
 from moe.plan.dispatch import micro_tokens, rows_per_peer
 from moe.plan.memory import Memory, peak_memory
+from moe.training.building import outline_decoder
 from moe.training.launch.devices import present_accelerator
-from moe.training.resolve import DTYPES
+from moe.training.precision import DTYPES
+from moe.training.resolve import bf16_sums_unsupported_reason
 
 GIB = 2**30
 _DEFAULT_MEMORY = 80 * GIB
@@ -43,8 +44,7 @@ def make_plan(config: Config, vocab_size: int) -> Plan:
     """For any hardware, present or not."""
     config = _assume_hardware(config)
     model, data = config.model, config.data
-    with torch.device("meta"):  # no backend runs, so none need be installed
-        decoder = Decoder(replace(config, backend=replace(config.backend, name="reference")), vocab_size)
+    decoder = outline_decoder(config, vocab_size)
     total, active = decoder.parameter_counts()
     passes = data.global_batch // config.micro_batch * len(decoder.moe_layers())
     rows = passes * (config.layout.ep - 1) * rows_per_peer(config)
@@ -53,7 +53,7 @@ def make_plan(config: Config, vocab_size: int) -> Plan:
 
 
 def require_fits(config: Config) -> None:
-    """Refuses a run that plainly cannot fit this rank's device. A close call may try. `config` is settled."""
+    """Refuses a run that plainly cannot fit this rank's device. A close call may try. `config` has no `auto` left."""
     vocab_size = config.model.vocab_size or vocab_size_of(config.data)
     memory, available = make_plan(config, vocab_size).memory, rank_memory(config)
     if memory.state + _CERTAIN * max(0, memory.total - memory.state) > available:
@@ -107,11 +107,16 @@ def _size(size: float) -> str:
 
 
 def _assume_hardware(config: Config) -> Config:
-    """Every `auto` as this machine's accelerator would settle it, or a GPU where there is none."""
+    """Every `auto` as this machine's accelerator would resolve it, or a GPU where there is none."""
     accelerator, backend = config.trainer.accelerator, config.backend.name
     if accelerator == "auto":
         accelerator = "npu" if present_accelerator() == "npu" else "cuda"
     trainer = config.trainer.on(accelerator)
     if backend == "auto":
         backend = _AUTO_BACKENDS.get((accelerator, trainer.precision), "grouped_mm")
-    return replace(config, trainer=trainer, backend=replace(config.backend, name=backend))
+    config = replace(config, trainer=trainer, backend=replace(config.backend, name=backend))
+    return (
+        replace(config, trainer=replace(trainer, grad_precision="fp32"))
+        if bf16_sums_unsupported_reason(config)
+        else config
+    )

@@ -97,9 +97,9 @@ def _read_run(path: Path, name: str) -> Run:
             run.config = dotted_keys(config)
             run.typed = {key.lstrip("+~"): value for key, _, value in (str(each).partition("=") for each in overrides)}
         # Before the rows: a run may finish while it is being read, and its summary promises the last row.
-        finished = (_read_json(path / "summary.json") or {}).get("finished")
+        summary = _read_json(path / "summary.json") or {}
         run.rows = _read_rows(path)
-        run.state, run.reason = _judge(run, path / "error.txt", bool(finished))
+        run.state, run.reason = _judge(run, path / "error.txt", summary)
     except UserError:
         raise
     except (OSError, ValueError) as error:
@@ -108,13 +108,15 @@ def _read_run(path: Path, name: str) -> Run:
     return run
 
 
-def _judge(run: Run, error: Path, finished: bool) -> tuple[str, str]:
+def _judge(run: Run, error: Path, summary: dict[str, Any]) -> tuple[str, str]:
     if error.exists():
         return "failed", error.read_text(encoding="utf-8", errors="replace").strip()
     last, steps = run.rows[-1] if run.rows else {"step": 0}, run.config.get("trainer.max_steps")
-    if not finished:
+    if not summary.get("finished"):
         return "unfinished", f"still running or stopped; logged step {last['step']} of {steps}"
-    if not _is_finite(last.get("val/loss")) or last["step"] != steps:
+    if not _is_finite(last.get("val/loss")) or last["step"] != (
+        summary.get("step") if summary.get("stopped_by") else steps
+    ):
         return "unreadable", "metrics.jsonl lacks the last step's validation"
     return "finished", ""
 

@@ -15,10 +15,12 @@ _BOOKKEEPING = (
     "resume",
     "logger",
     "hydra",
+    "debug",
     "trainer.log_every",
     "trainer.val_every",
     "trainer.checkpoint_every",
     "trainer.keep_checkpoints",
+    "trainer.keep_best",
     "trainer.peak_tflops",
 )
 

@@ -1,7 +1,10 @@
-"""The arithmetic of load balancing. Every function takes counts [..., E] as integers, which stay exact when summed."""
+"""The arithmetic of load balancing. Counts [..., E] are integers, which stay exact when summed."""
 
 import torch
 from torch import Tensor
+
+from moe.registry import register_bias_rule, register_loss
+from moe.routing.choice import TokenRouting
 
 
 def aux_loss_sum(counts: Tensor, score_sums: Tensor) -> Tensor:
@@ -10,6 +13,12 @@ def aux_loss_sum(counts: Tensor, score_sums: Tensor) -> Tensor:
     return counts.shape[-1] * (load * score_sums).sum(-1)
 
 
-def bias_direction(counts: Tensor) -> Tensor:
-    """+1 for experts below the mean load, -1 above it, 0 at it."""
-    return torch.sign(counts.sum(-1, keepdim=True) - counts * counts.shape[-1]).float()
+@register_loss("z_loss", capturable=True, summed_in="z_sums")
+def z_loss(routing: TokenRouting) -> Tensor:
+    return routing.logits.logsumexp(-1).square()
+
+
+@register_bias_rule("sign")
+def by_sign(bias: Tensor, counts: Tensor, rate: float) -> Tensor:
+    """Up by `rate` for the experts below the mean load, and down for those above it."""
+    return bias.add(torch.sign(counts.sum(-1, keepdim=True) - counts * counts.shape[-1]).float(), alpha=rate)

@@ -7,25 +7,23 @@ import functools
 import hashlib
 import json
 import pickle
-import shutil
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch import Tensor
 
-from moe.atomic import rename, write_json
+from moe import atomic
 from moe.errors import UserError, require
 from moe.parallel.collectives import on_every_rank, on_first_rank, rank, world_size
 
-FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+FORMAT_VERSION = 2
+MANIFEST, CALLBACKS = "manifest.json", "callbacks.pt"
 
 warnings.filterwarnings("ignore", message="torch.distributed is .*assuming the intent is to (save|load) in a single")
 
@@ -37,19 +35,13 @@ class DamagedCheckpoint(UserError):
 
 @dataclass(frozen=True)
 class Progress:
-    """What a checkpoint holds besides tensors. With the config, `step` fixes the schedule and the data position."""
+    """What a checkpoint holds besides tensors. With the config, `step` fixes the position in the data."""
 
     step: int
     config: dict[str, Any]
     data_fingerprint: str
     wandb_id: str
-
-
-def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """The live tensors by layout-independent names, so that loading into them restores the run."""
-    state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    moments: Any = get_optimizer_state_dict(model, optimizer)["state"]  # creates them before the first step
-    return state | {f"optim.{name}.{kind}": tensor for name in moments for kind, tensor in moments[name].items()}
+    schedule: dict[str, Any] | None = None  # the scheduler's state; version 1 has none
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:
@@ -76,9 +68,9 @@ def save_checkpoint(
     path: Path, state: dict[str, Tensor], progress: Progress, add_files: Callable[[Path], None] | None = None
 ) -> None:
     """`path` appears only once the checkpoint is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = on_first_rank(lambda: atomic.partial_path(path))
     try:
-        on_first_rank(lambda: _make_empty(partial))
+        on_first_rank(lambda: partial.mkdir(parents=True))
         dcp.save(state, storage_writer=dcp.FileSystemWriter(partial), no_dist=not dist.is_initialized())
         if add_files is not None:
             on_first_rank(lambda: add_files(partial))
@@ -86,12 +78,12 @@ def save_checkpoint(
         manifest = {"format_version": FORMAT_VERSION, **asdict(progress), "files": checksums}
 
         def publish() -> None:
-            write_json(partial / MANIFEST, manifest | {"checksum": _digest(manifest)})
-            rename(partial, path)
+            (partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": _digest(manifest)}, indent=2) + "\n")
+            atomic.publish(partial, path)
 
         on_first_rank(publish)
     except (OSError, dcp.CheckpointException) as error:
-        on_first_rank(lambda: shutil.rmtree(partial, ignore_errors=True))
+        on_first_rank(lambda: atomic.discard(partial))
         raise UserError(
             f"Could not write checkpoint {path}: {_root_cause(error)}\n"
             "Earlier checkpoints are intact. Make room on that disk, then continue with resume=."
@@ -104,12 +96,22 @@ def verify_checkpoint(path: Path) -> Progress:
     for name, checksum in _checksums(path, sorted(manifest["files"])).items():
         if checksum != manifest["files"][name]:
             raise DamagedCheckpoint(path, f"{name} {'fails its checksum' if checksum else 'is missing'}")
-    return Progress(manifest["step"], manifest["config"], manifest["data_fingerprint"], manifest["wandb_id"])
+    return Progress(**{field.name: manifest[field.name] for field in fields(Progress) if field.name in manifest})
 
 
 def load_checkpoint(path: Path, state: dict[str, Tensor]) -> None:
     """Fills `state` in place, from a checkpoint that `verify_checkpoint` has passed and that any layout wrote."""
     _load(state, _TensorsOnlyReader(path), alone=not dist.is_initialized())
+
+
+def read_callback_states(path: Path) -> dict[str, Any]:
+    """By each callback's `state_key`. They hold tensors and plain values only."""
+    if not (path / CALLBACKS).is_file():
+        return {}
+    try:
+        return torch.load(path / CALLBACKS, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path / CALLBACKS} holds more than tensors and plain values, and is not loaded.") from error
 
 
 class TensorReader:
@@ -169,11 +171,6 @@ def _checksums(folder: Path, names: list[str]) -> dict[str, str | None]:
     return {name: value for share in shares for name, value in share.items()}
 
 
-def _make_empty(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-
-
 def _root_cause(error: BaseException) -> BaseException:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
@@ -212,8 +209,7 @@ class _IndexUnpickler(pickle.Unpickler):
             ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
             ("torch.serialization", "_get_layout"),
             ("torch", "Size"),
-            ("torch", "float32"),
-            ("torch", "uint8"),
+            *(("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
         ]
     )
 

@@ -7,20 +7,24 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from moe.atomic import rename, write_json, write_text
+from moe.atomic import discard_leftovers, rename, write_json, write_text
 from moe.errors import UserError, describe_error, require
 from moe.runs.paths import checkpoints_in, step_of
 
-if TYPE_CHECKING:  # these import torch, which `moe report` does without
+if TYPE_CHECKING:  # it imports torch, which `moe report` does without
     from moe.runs.resume import ResumePoint
-    from moe.training.callbacks.health import ExpertLoad
 
 FORMAT_VERSION = 1
 _ELSEWHERE = "another hydra.run.dir (in a sweep, hydra.sweep.dir)"
+
+
+class ExpertLoad(NamedTuple):
+    layers: list[int]  # the blocks' numbers, from 0
+    counts: list[list[int]]  # [L, E]
 
 
 class RunFolder:
@@ -28,6 +32,7 @@ class RunFolder:
         self.path = path
         self.history: list[dict[str, Any]] = []  # the rows from before a resume
         self.last_row: dict[str, Any] = {}
+        self._val_losses: dict[int, float] = {}  # by step
         self._metrics = path / "metrics.jsonl"
         self._lock = FileLock(path / ".lock")
 
@@ -50,12 +55,14 @@ class RunFolder:
                 _set_aside(self.path / name, "old")
         for leftover in self.path.glob("checkpoints/.step-*"):
             shutil.rmtree(leftover)
+        discard_leftovers(self.path)
         for outdated in ("summary.json", "error.txt"):
             (self.path / outdated).unlink(missing_ok=True)
 
         if point is not None:
             self.history = [row for row in read_rows(point.run_folder) if row["step"] <= point.progress.step]
             self.last_row = self.history[-1] if self.history else {}
+            self._val_losses = {row["step"]: row["val/loss"] for row in self.history if "val/loss" in row}
         write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in self.history))
         write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **description})
 
@@ -69,7 +76,7 @@ class RunFolder:
         for path in later:
             _set_aside(path, "damaged")
 
-    def append(self, row: dict[str, Any], load: "ExpertLoad | None") -> None:
+    def append(self, row: dict[str, Any], load: ExpertLoad | None) -> None:
         if load is not None:
             content = {"format_version": FORMAT_VERSION, "step": row["step"], **load._asdict()}
             write_text(self.path / "expert_load.json", json.dumps(content) + "\n")
@@ -78,10 +85,19 @@ class RunFolder:
             if "val/loss" in row:  # a checkpoint may follow, and should not outlive its row
                 file.flush()
                 os.fsync(file.fileno())
+                self._val_losses[row["step"]] = row["val/loss"]
         self.last_row = row
 
-    def prune(self, keep: int) -> None:
+    def best(self) -> tuple[float, Path] | None:
+        """The lowest validation loss among the checkpoints that are here, and that checkpoint."""
+        validated = (path for path in checkpoints_in(self.path) if step_of(path) in self._val_losses)
+        return min(((self._val_losses[step_of(path)], path) for path in validated), default=None)
+
+    def prune(self, keep: int, keep_best: bool) -> None:
+        best = self.best() if keep_best else None
         for path in checkpoints_in(self.path)[:-keep]:
+            if best is not None and path == best[1]:
+                continue
             # Renamed first, so that a crash leaves no half-deleted checkpoint under a real name.
             doomed = path.with_name(f".{path.name}.pruned")
             rename(path, doomed)

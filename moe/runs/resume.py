@@ -30,7 +30,7 @@ _FREE = (
 )
 # These may change, but a forgotten override would do so silently.
 _TRAJECTORY = ("balance.", "optim.")
-_REPORTED = (*_TRAJECTORY, "trainer.max_steps", "trainer.grad_precision")
+_REPORTED = (*_TRAJECTORY, "trainer.max_steps", "trainer.max_time", "trainer.grad_precision", "plugins", "callbacks.")
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,11 @@ def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> N
         now is None or now >= (then or math.inf) or any("trainer.keep_checkpoints=" in each for each in overrides),
         f"The run had trainer.keep_checkpoints={_show(then)}, and {now} would delete some of its checkpoints. "
         "Type the value that you want.",
+    )
+    kept_best = dotted_keys(point.progress.config)["trainer.keep_best"]
+    require(
+        config.trainer.keep_best or not kept_best or any("trainer.keep_best=" in each for each in overrides),
+        "The run had trainer.keep_best=true, and false would delete its best checkpoint. Type the value that you want.",
     )
 
 

@@ -1,171 +1,154 @@
-"""The Lightning module. One Lightning batch is one optimizer step: this rank's share of a global batch."""
+"""The Lightning module. One Lightning batch is one optimizer step."""
 
-import contextlib
-import time
-from typing import cast
+from typing import Any
 
 import torch
 from lightning import LightningModule
-from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from moe.config.schema import Config
-from moe.data.stream import Batch, TokenStream
-from moe.kernels.support import runs_triton
-from moe.model.decoder import Decoder
-from moe.model.initialization import initialize
-from moe.model.loss import cross_entropy_sum
-from moe.model.weights import WeightSource, load_weights
+from moe.data.stream import Batch
+from moe.model.decoder import DecoderOutput
+from moe.model.weights import WeightSource
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
-from moe.parallel.sharding import shard_decoder
 from moe.routing.health import max_violation
-from moe.routing.stats import RoutingStats
-from moe.training.callbacks.health import ExpertLoad, routing_metrics
-from moe.training.cuda_graph import CudaGraphStep
-from moe.training.divergence import DivergenceGuard, require_finite
-from moe.training.objective import StepTotals, accumulate_gradients, sum_columns
-from moe.training.optim.build import build_optimizer, guard_within_step, learning_rate
-from moe.training.precision import MixedPrecision
-from moe.training.resolve import DTYPES, keeps_working_weights
-from moe.training.strategy import ShardedStrategy
+from moe.runs.folder import ExpertLoad
+from moe.training.building import materialize, outline_decoder
+from moe.training.callbacks.stopper import Stop
+from moe.training.metrics import Speedometer, describe_step
+from moe.training.optim.adamw import AdamW
+from moe.training.optim.build import build_optimizer
+from moe.training.optim.learning_rate import LearningRate
+from moe.training.step.divergence import DivergenceGuard, require_finite
+from moe.training.step.objective import Objective, add_up, count_tokens
+from moe.training.step.runners import CudaGraphStep, EagerStep
+from moe.training.step.terms import CrossEntropy, Sums, build_terms
 
 
 class LanguageModel(LightningModule):
-    """Optimizes manually: Lightning's accumulation averages averages, and its clipping cannot span two meshes."""
+    """Optimizes manually: Lightning's accumulation averages averages, and its clipping cannot span two meshes.
 
-    def __init__(self, config: Config, stream: TokenStream, weights: WeightSource | None = None) -> None:
+    On a GPU, only steps that log, validate or save wait for the device.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        vocab_size: int,
+        weights: WeightSource | None = None,
+        learning_rate: LearningRate | None = None,
+    ) -> None:
+        """`config` has no `auto` left."""
         super().__init__()
         self.automatic_optimization = False
-        self.config, self.stream, self.weights = config, stream, weights
-        self.step = stream.done  # optimizer steps taken, those before a resume included
-        self.metrics: dict[str, float] = {}  # of that step, if it logs, validates or saves
-        self.load: ExpertLoad | None = None  # on the validation text, if that step validates
-        self.seconds = 0.0  # of training up to the last step with metrics, without validating and saving
-        self._started: float | None = None  # when the step after that one began
-        self.working: MixedPrecision | None = None
-        with torch.device("meta"):
-            self.decoder = Decoder(config, config.model.vocab_size or stream.corpus.vocab_size)
+        self.config, self._weights = config, weights
+        self.learning_rate = learning_rate or LearningRate.of(config)
+        self.decoder = outline_decoder(config, config.model.vocab_size or vocab_size)
+        self.stop = Stop.NO  # the same on every rank
+        self.metrics: dict[str, float] = {}  # of the last step, if it logs or validates
+        self.load: ExpertLoad | None = None  # on the validation text, if it validates
 
     def configure_model(self) -> None:
-        if not self.decoder.norm.weight.is_meta:
-            return
-        if self.config.model.compile:
-            for block in self.decoder.layers:
-                block.compile()  # in place, so that parameter names stay
-        strategy = self.trainer.strategy
-        if isinstance(strategy, ShardedStrategy):
-            shard_decoder(self.decoder, strategy.meshes, self.config.parallel, DTYPES[self.config.trainer.precision])
-        self.decoder.to_empty(device=strategy.root_device)
-        torch.manual_seed(self.config.seed + self.global_rank)
-        if self.weights is None:
-            initialize(self.decoder, self.config.seed, self.config.model.init_std)
-        else:
-            load_weights(self.decoder, self.weights)
+        if self.decoder.norm.weight.is_meta:
+            strategy = self.trainer.strategy
+            meshes = getattr(strategy, "meshes", None)
+            self.precision = materialize(self.decoder, self.config, strategy.root_device, meshes, self._weights)
+            torch.manual_seed(self.config.seed + self.global_rank)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        config = self.config
-        if keeps_working_weights(config):
-            self.working = MixedPrecision(self.decoder, DTYPES[config.trainer.grad_precision])
-        return build_optimizer(self.decoder, config.optim, DTYPES[config.trainer.precision], self.working)
+    def configure_optimizers(self) -> Any:
+        optimizer = build_optimizer(self.decoder, self.config.optim, self.precision)
+        self._scheduler = self.learning_rate.scheduler(optimizer, self.global_step)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}
 
-    def train_dataloader(self) -> TokenStream:
-        return self.stream
+    def configure_objective(self, kind: type[Objective] = Objective) -> Objective:
+        terms = build_terms(self.config.balance, self.decoder.kernels)
+        return kind(terms, self.config.balance, self, self.manual_backward, self.device)
 
-    def on_train_start(self) -> None:
+    def on_fit_start(self) -> None:
+        self.objective = self.configure_objective()
+        self.runner = CudaGraphStep(self.device) if self.config.trainer.cuda_graph else EagerStep()
         self.guard = DivergenceGuard(self.device)
-        self.replay = CudaGraphStep(self.device) if self.config.trainer.cuda_graph else None
+        self.speedometer = Speedometer(self.config, self.decoder, self.device)
 
     def teardown(self, stage: str) -> None:
         """Frees the device's memory that Lightning does not know of."""
-        self.replay = None
-        if self.working is not None:
-            self.working.release()
+        self.runner = EagerStep()
+        self.precision.release()
 
-    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        # A copy from pageable memory may wait for the GPU.
-        return Batch(*(field.pin_memory() for field in batch)) if self.device.type == "cuda" else batch
+    def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
+        places = {"positions": batch.positions, "documents": batch.documents}
+        with self.precision.installed():
+            return self.decoder(batch.inputs, batch.mask, **places, with_routing=with_routing, **options)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, RoutingStats]:
-        # Not Lightning's autocast, which would also cover backward, and on a CPU turn the gate's gradient to bf16.
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.config.trainer.precision == "bf16"):
-            logits, stats = self.decoder(batch.inputs, batch.mask)
-        fuse = self.config.backend.fuses_the_rest and runs_triton(self.device)
-        return cross_entropy_sum(logits, batch.targets, batch.mask, fuse), stats
-
-    def _computing(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.working is None else self.working.installed()
-
-    def training_step(self, batch: Batch) -> None:
-        """On a GPU, only steps that log, validate or save wait for the device."""
-        config, schedule, step = self.config, self.config.trainer, self.step + 1
-        self._started = self._started or time.perf_counter()
-        if self.working is None:
-            self.zero_grad()
-        else:
-            self.working.zero_gradients()
-        with self._computing():
-            micro_batches = batch.split(config.micro_batch)
-            totals = accumulate_gradients(self, self.manual_backward, micro_batches, config.balance, self.replay)
-        scalars = {
-            "train/loss": totals.loss,
-            "train/aux_loss": totals.aux_loss.mean(),
-            "train/z_loss": totals.z_loss.mean(),
-            "train/grad_norm": gradient_norm(self.decoder.parameters()),
-        }
-        self.guard.watch(step, scalars)
-        self._update(step, scalars["train/grad_norm"], totals.counts)
-
+    def training_step(self, batch: Batch) -> dict[str, Tensor]:
+        step = self.global_step + 1
         self.metrics, self.load = {}, None
-        periods = (schedule.log_every, schedule.val_every, schedule.checkpoint_every)
-        if any(schedule.is_due(step, every) for every in periods):
-            self.guard.check()
-            self.metrics = {name: value.item() for name, value in scalars.items()} | self._describe(step, totals)
-            self.seconds, self._started = self.seconds + time.perf_counter() - self._started, None
-        if schedule.is_due(step, schedule.val_every):
-            self._validate()
-            require_finite(self.metrics, step)
-        self.step = step
+        self.speedometer.begin_step()
+        self.precision.zero_gradients()
+        with self.precision.installed():  # backward too, which may recompute
+            self._totals = self.runner(self.objective, step, batch.split(self.config.micro_batch))
+        self._scalars = {f"train/{name}": value.mean() for name, value in self._totals.terms.items()}
+        self._scalars["train/grad_norm"] = norm = gradient_norm(self.decoder.parameters())
+        self.guard.watch(step, self._scalars)
+        self._update_weights(norm)
+        self._update_biases(step, self._totals.counts)
+        self._show_callbacks(self._scalars)
+        return {"loss": self._scalars["train/loss"]}
 
-    def _update(self, step: int, norm: Tensor, counts: Tensor) -> None:
-        config, optimizer = self.config, cast(LightningOptimizer, self.optimizers())
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step, config)
-        divisor = clipping_divisor(norm, config.optim.clip_norm)
-        if not guard_within_step(optimizer.optimizer, divisor, self.guard.tripped):
+    def _update_weights(self, norm: Tensor) -> None:
+        optimizer: Any = self.optimizers()
+        divisor = clipping_divisor(norm, self.config.optim.clip_norm)
+        if not (isinstance(optimizer.optimizer, AdamW) and optimizer.optimizer.guard(divisor, self.guard.tripped)):
             self.guard.check()
             divide_gradients(self.decoder.parameters(), divisor)
+            torch.autograd.graph.increment_version(list(self.precision.copies))  # a step through `.data` would not
         optimizer.step()
-        if config.balance.bias_rate:
-            # Counts of zero are even, and move no bias.
-            for layer, layer_counts in zip(self.decoder.moe_layers(), counts * ~self.guard.tripped, strict=True):
-                layer.update_bias(layer_counts, config.balance.bias_rate)
+        self._scheduler.step()
 
-    def _describe(self, step: int, totals: StepTotals) -> dict[str, float]:
-        config, totals = self.config, StepTotals(*(each.cpu() for each in totals))
+    def _update_biases(self, step: int, counts: Tensor) -> None:
+        balance = self.config.balance
+        if (rate := balance.strength("bias_rate", step)) and "router" not in self.config.optim.freeze:
+            for layer, layer_counts in zip(self.decoder.moe_layers(), counts, strict=True):
+                layer.router.update_bias(layer_counts, rate, balance.bias_rule, skip=self.guard.tripped)
+
+    @property
+    def validates(self) -> bool:
+        """After the step that has just been taken."""
+        return self.stop.finishes or self.config.trainer.is_due(self.global_step, self.config.trainer.val_every)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        """After the callbacks', which may have stopped the run."""
+        schedule, step = self.config.trainer, self.global_step
+        logs = self.validates or schedule.is_due(step, schedule.log_every)
+        if logs or schedule.is_due(step, schedule.checkpoint_every):
+            self.guard.check()
+            self.speedometer.pause()
+        if logs:
+            self.metrics = {name: value.item() for name, value in self._scalars.items()}
+            self.metrics["train/lr"] = self.learning_rate(step)
+            self.metrics |= describe_step(self.config, self.decoder, step, self._totals) | self.speedometer.read()
+            self._show_callbacks({name: value for name, value in self.metrics.items() if name.startswith("moe/")})
+
+    def on_validation_start(self) -> None:
+        self.runner.make_room()
+        self._validated: list[Sums] = []
+
+    def validation_step(self, batch: Batch) -> None:
+        output = self(batch)
+        loss, counts = CrossEntropy(self.decoder.kernels).sums(output, batch), output.stats.counts.sum(1)
+        self._validated.append({"loss": loss, "tokens": count_tokens(batch, batch.counted), "counts": counts})
+
+    def on_validation_epoch_end(self) -> None:
+        sums = {name: total.cpu() for name, total in add_up(self._validated).items()}
         metrics = {
-            "train/lr": learning_rate(step, config),
-            "train/tokens": step * config.data.global_batch * config.data.seq_len,
+            "val/loss": sums["loss"].item() / sums["tokens"].item(),
+            "val/max_violation": max_violation(sums["counts"]).mean().item(),
         }
-        if config.moe.capacity_factor is not None:
-            metrics["moe/dropped_share"] = (totals.dropped / totals.counts.sum()).item()
-        if config.layout.ep > 1:
-            metrics["perf/dispatch_bytes"] = totals.bytes_sent.item()
-        if self.device.type == "cuda":
-            metrics["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(self.device)
-        biases = torch.stack([layer.router.selection_bias for layer in self.decoder.moe_layers()]).cpu()
-        return metrics | routing_metrics(totals, biases, config.model.moe_layers)
+        require_finite(metrics, self.global_step)
+        self.metrics |= metrics
+        self.load = ExpertLoad(list(self.config.model.moe_layers), sums["counts"].tolist())
+        self._show_callbacks(metrics)
 
-    @torch.no_grad()
-    def _validate(self) -> None:
-        """Run from the step, since Lightning's schedule would count from the last resume."""
-        if self.replay is not None:
-            self.replay.release()
-        parts = []
-        with self._computing():
-            for batch in self.stream.validation():
-                loss, stats = self(batch.to(self.device))
-                parts.append((loss, stats.tokens[0].sum(), stats.counts.sum(1)))
-        loss, tokens, counts = sum_columns(parts)
-        self.metrics["val/loss"] = loss.item() / tokens.item()
-        self.metrics["val/max_violation"] = max_violation(counts.cpu()).mean().item()
-        self.load = ExpertLoad(list(self.config.model.moe_layers), counts.tolist())
+    def _show_callbacks(self, metrics: dict[str, Any]) -> None:
+        """As `trainer.callback_metrics`. The loggers get `self.metrics`, which Lightning has not rounded to fp32."""
+        self.log_dict(metrics, logger=False, batch_size=1)

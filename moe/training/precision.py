@@ -1,45 +1,75 @@
-"""bf16 copies of one device's fp32 weights, kept across steps, and the AdamW that keeps them current.
+"""One policy for master weights, compute copies and gradient sums, whatever the backend, optimizer and layout.
 
-Autocast would cast every weight for every micro-batch, and cast its gradient back before adding it to the sum.
+The model's parameters are the fp32 masters, which optimizers and checkpoints see. In bf16 it computes with copies of
+them: FSDP2 makes those as it gathers, and on one device they are kept from step to step. Autocast would cast every
+weight for every micro-batch, and cast its gradient back before adding it to the sum.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moe.config.schema import Config
 from moe.experts.module import Experts
-from moe.routing.gate import Gate
+from moe.internals import own_parameters, version, zero_each
+from moe.kernels.policy import policy_for
+from moe.model.roles import described_parameters
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class MixedPrecision:
-    """The model keeps its fp32 parameters. Their `grad`, of `grad_dtype`, is where the copies' gradients add up.
+    """On one device no tensor of it is ever replaced, so that a CUDA graph may hold their addresses."""
 
-    No tensor is ever replaced, so that a CUDA graph may hold their addresses.
-    """
-
-    def __init__(self, model: nn.Module, grad_dtype: torch.dtype) -> None:
-        self.copies: dict[Tensor, nn.Parameter] = {}
+    def __init__(self, config: Config) -> None:
+        """`config` has no `auto` left."""
+        self.dtype, self.kernels = DTYPES[config.trainer.precision], policy_for(config.backend.name)
+        self._sum_dtype, self._sharded = DTYPES[config.trainer.grad_precision], config.layout.sharded
+        self.copies: dict[Tensor, nn.Parameter] = {}  # by master
+        self._sums: dict[Tensor, Tensor] = {}  # each is its master's `grad`
+        self._versions: dict[Tensor, int] = {}  # of each master when its copy was made
         self._places: list[tuple[nn.Module, str, nn.Parameter]] = []
-        self._sums: dict[Tensor, Tensor] = {}
-        self._versions: dict[Tensor, int] = {}
+        self._masters: list[nn.Parameter] = []
+        self._experts: list[Experts] = []
+        self._installed = False
+
+    def compute_dtype(self, role: str) -> torch.dtype:
+        """bf16 logits would change which experts win."""
+        return torch.float32 if role == "router" else self.dtype
+
+    def sum_dtype(self, role: str) -> torch.dtype:
+        return torch.float32 if role == "router" else self._sum_dtype
+
+    def keeps_copy(self, role: str) -> bool:
+        return not self._sharded and self.compute_dtype(role) != torch.float32
+
+    def attach(self, model: nn.Module) -> None:
+        """Allocates the copies and the sums of a model that is on its device. A frozen parameter gets no sum."""
+        self._masters = list(model.parameters())
+        if self._sharded:
+            return
         self._experts = [module for module in model.modules() if isinstance(module, Experts)]
-        for module in model.modules():
-            for name, master in module.named_parameters(recurse=False):
-                if not isinstance(module, Gate):  # which computes in fp32
-                    master.grad_dtype = grad_dtype
-                    self.copies[master] = copy = nn.Parameter(torch.empty_like(master, dtype=torch.bfloat16))
-                    copy.register_post_accumulate_grad_hook(functools.partial(_move_gradient, master))
-                    self._places.append((module, name, master))
+        for name, master, role, _, owner in described_parameters(model):
+            if master.requires_grad:
+                master.grad_dtype = self.sum_dtype(role)
                 self._sums[master] = torch.zeros_like(master, dtype=master.grad_dtype)
+            if self.keeps_copy(role):
+                copy = nn.Parameter(torch.empty_like(master, dtype=self.dtype), master.requires_grad)
+                if master.requires_grad:
+                    copy.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self._sums[master]))
+                self.copies[master] = copy
+                self._places.append((owner, name.rpartition(".")[2], master))
 
     def zero_gradients(self) -> None:
         """In place of `zero_grad`, before every step."""
-        for master, total in self._sums.items():
-            master.grad = total.zero_()
+        for master in self._masters:
+            master.grad = self._sums.get(master)
+        if self._sums:
+            zero_each(list(self._sums.values()))
 
     def release(self) -> None:
         self.copies.clear()
@@ -47,54 +77,32 @@ class MixedPrecision:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Has the model compute with the copies."""
+        """Has the model compute with the copies, and its experts add to the sums. It may be nested.
+
+        A copy is made anew if its master has changed. An optimizer that writes both leaves the master's version alone.
+        """
+        if self._installed:
+            yield
+            return
         for experts in self._experts:
-            experts.gradient_sums = (experts.gate_up_proj.grad, experts.down_proj.grad)
-        for module, name, master in self._places:
-            if self._versions.get(master) != master._version:  # new, or loaded since: our optimizer leaves it alone
-                self._versions[master] = master._version
+            experts.gradient_sums = (self._sums.get(experts.gate_up_proj), self._sums.get(experts.down_proj))
+        for owner, name, master in self._places:
+            if self._versions.get(master) != version(master):
+                self._versions[master] = version(master)
                 self.copies[master].detach().copy_(master.detach())
-            module._parameters[name] = self.copies[master]
+            own_parameters(owner)[name] = self.copies[master]
+        self._installed = True
         try:
             yield
         finally:
-            for module, name, master in self._places:
-                module._parameters[name] = master
+            self._installed = False
+            for owner, name, master in self._places:
+                own_parameters(owner)[name] = master
             for experts in self._experts:
                 experts.gradient_sums = (None, None)
 
 
-def _move_gradient(master: Any, copy: Tensor) -> None:
+def _move_gradient(total: Tensor, copy: Any) -> None:
     if copy.grad is not None:  # None where the experts' kernels have added it already
-        master.grad.add_(copy.grad)
+        total.add_(copy.grad)
         copy.grad = None
-
-
-class CopyingAdamW(torch.optim.AdamW):
-    """Fused AdamW, with its state and its two attributes for loss scaling, in a kernel that also writes `copies`."""
-
-    def __init__(self, groups: list[dict[str, Any]], copies: dict[Tensor, nn.Parameter], **settings: Any) -> None:
-        super().__init__(groups, fused=True, **settings)
-        self.copies = copies
-        for group in self.param_groups:
-            for weight in group["params"]:
-                moments = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-                self.state[weight] = {"step": weight.new_zeros(()), **moments}
-        self.grad_scale, self.found_inf = weight.new_ones(()), weight.new_zeros(())
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        from moe.kernels.step.adamw import update
-
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            states = [self.state[weight] for weight in group["params"]]
-            counters = [state["step"] for state in states]
-            torch._foreach_add_(counters, [1 - self.found_inf] * len(counters))
-            steps = torch.stack(counters).double()
-            corrections = [(1 - beta**steps).float() for beta in group["betas"]]
-            scalars = torch.stack(torch.broadcast_tensors(self.found_inf, self.grad_scale, *corrections), 1)
-            for weight, state, row in zip(group["params"], states, scalars, strict=True):
-                update(weight, self.copies.get(weight), weight.grad, state["exp_avg"], state["exp_avg_sq"], row, group)
-        return loss

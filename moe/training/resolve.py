@@ -1,58 +1,91 @@
-"""Settling every `auto` against the machine, before a model is built."""
+"""Deciding every `auto` of a config against this machine and what its parts can do, before a model is built."""
 
 import logging
 from dataclasses import replace
 
-import torch
-
 from moe.config.schema import Config
 from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
+from moe.registry import BACKENDS, LOSSES, OPTIMIZERS, SCORES, SELECTIONS
+from moe.routing.trial import try_parts
 from moe.training.launch.ascend import resolve_npu_options
-from moe.training.launch.devices import own_device
+from moe.training.launch.devices import own_device, resolve_device
+from moe.training.precision import DTYPES
 
 log = logging.getLogger(__name__)
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _MOST_SUMMANDS = 8  # of a bf16 sum, whose rounding error grows with the root of their number
 
 
 def resolve(config: Config) -> Config:
-    """`config` with the backend that will run."""
-    workload = Workload(
-        own_device(config),
-        DTYPES[config.trainer.precision],
-        Activation(config.moe.activation, config.moe.activation_limit),
-        config.model.hidden,
-        config.model.expert_width,
-    )
+    """What will run. A speed-up that this run cannot have is dropped, so that one recipe suits every layout."""
+    config = resolve_device(config)
+    trainer = config.trainer
+    activation = Activation(config.moe.activation, config.moe.activation_limit)
+    sizes = config.model.hidden, config.model.expert_width
+    workload = Workload(own_device(config), DTYPES[trainer.precision], activation, *sizes)
     name, reason = choose_backend(config.backend.name, workload)
-    log.info(f"Backend: {name} ({reason}), in {config.trainer.precision} on {config.trainer.accelerator}.")
-    config = _resolve_step(replace(config, backend=replace(config.backend, name=name)))
-    return resolve_npu_options(config, workload.device)
+    log.info(f"Backend: {name} ({reason}), in {trainer.precision} on {trainer.accelerator}.")
+    config = replace(config, backend=replace(config.backend, name=name))
+    try_parts(config, workload.device)
 
-
-def keeps_working_weights(config: Config) -> bool:
-    """Whether the step computes with kept bf16 copies of the weights. `config` has no `auto` left."""
-    kind = config.backend.name, config.trainer.precision, config.optim.name
-    return kind == ("triton", "bf16", "adamw") and not config.layout.sharded
-
-
-def sums_in_bf16(config: Config) -> bool:
-    few = config.data.global_batch <= _MOST_SUMMANDS * config.micro_batch
-    return config.trainer.grad_precision == "bf16" and few and keeps_working_weights(config)
-
-
-def _resolve_step(config: Config) -> Config:
-    """Drops the speed-ups that this run cannot have, so that a recipe that asks for them suits every layout."""
-    trainer, needs = config.trainer, "needs one GPU, backend=triton, bf16 and AdamW"
-    if trainer.grad_precision == "bf16" and not sums_in_bf16(config):
-        few = f"at most {_MOST_SUMMANDS} micro-batches"
-        log.info(f"Summing gradients in fp32: trainer.grad_precision=bf16 {needs}, and {few}.")
+    if trainer.grad_precision == "bf16" and (why := bf16_sums_unsupported_reason(config)):
+        log.info(f"Summing gradients in fp32: trainer.grad_precision=bf16 {why}.")
         trainer = replace(trainer, grad_precision="fp32")
-    if trainer.cuda_graph == "auto":
-        trainer = replace(trainer, cuda_graph=False)
-    if trainer.cuda_graph and (not keeps_working_weights(config) or config.balance.needs_global_counts):
-        log.info(f"Running without a CUDA graph: trainer.cuda_graph=true {needs}, and no global aux loss.")
-        trainer = replace(trainer, cuda_graph=False)
-    return replace(config, trainer=trainer)
+    if "router" in config.optim.freeze and config.balance.bias_rate:
+        log.info("optim.freeze has the router, so its selection bias stays as it is too.")
+    trainer = replace(trainer, cuda_graph=_resolve_graph(config, workload))
+    return resolve_npu_options(replace(config, trainer=trainer), workload.device)
+
+
+def bf16_sums_unsupported_reason(config: Config) -> str | None:
+    if (config.trainer.accelerator, config.trainer.precision) != ("cuda", "bf16") or config.layout.sharded:
+        return "needs one unsharded GPU and trainer.precision=bf16"
+    if BACKENDS[config.backend.name].oracle:
+        return f"would blunt backend={config.backend.name} as an oracle"
+    if not OPTIMIZERS[config.optim.name].fused:
+        return f"needs an optimizer that reads bf16 gradients, and optim.name={config.optim.name} does not"
+    if config.data.global_batch > _MOST_SUMMANDS * config.micro_batch:
+        return f"needs at most {_MOST_SUMMANDS} micro-batches"
+    return None
+
+
+def _resolve_graph(config: Config, workload: Workload) -> bool:
+    asked = config.trainer.cuda_graph
+    if asked is False or (asked == "auto" and workload.device.type != "cuda"):
+        return False
+    if why := _graph_unsupported_reason(config, workload):
+        log.info(f"Running without a CUDA graph: {why}.")
+        return False
+    if asked == "auto" and (unknown := _not_known_to_be_capturable(config)):
+        log.info(
+            f"Running without a CUDA graph, in which no Python code of {', '.join(unknown)} would run for a "
+            "micro-batch. If that is safe, trainer.cuda_graph=true is faster."
+        )
+        return False
+    log.info("Each micro-batch runs as a CUDA graph.")
+    return True
+
+
+def _graph_unsupported_reason(config: Config, workload: Workload) -> str | None:
+    if workload.device.type != "cuda" or config.layout.sharded:
+        return "it needs one unsharded GPU"
+    if not BACKENDS[config.backend.name].capturable(workload):
+        return f"backend={config.backend.name} cannot be recorded in {config.trainer.precision} on this GPU"
+    if config.debug.detect_anomaly:
+        return "debug.detect_anomaly waits for the GPU after every operation"
+    return None
+
+
+def _not_known_to_be_capturable(config: Config) -> list[str]:
+    """The user's own code that runs in a micro-batch, or could: a callback may hook or change any module."""
+    parts = {
+        f"router.score={config.router.score}": SCORES[config.router.score].capturable,
+        f"topk.selection={config.topk.selection}": SELECTIONS[config.topk.selection].capturable,
+        **{f"balance.losses.{name}": LOSSES[name].capturable for name in config.balance.losses},
+        **{
+            f"callbacks.{name}": callback is None or callback["_target_"].startswith("lightning.")
+            for name, callback in config.callbacks.items()
+        },
+    }
+    return [name for name, capturable in parts.items() if not capturable]

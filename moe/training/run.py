@@ -13,20 +13,29 @@ from typing import Any
 
 from lightning import Callback
 
+from moe import __version__
 from moe.config.schema import Config
 from moe.data.corpus import Corpus, load_corpus
 from moe.data.stream import TokenStream
 from moe.errors import require
+from moe.model.weights import WeightSource
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank
 from moe.runs.checkpoint import Progress
 from moe.runs.folder import RunFolder
 from moe.runs.resume import ResumePoint, check_pruning, check_resumable, find_resume_point
 from moe.runs.stored_model import open_model
-from moe.training.callbacks.checkpointer import Checkpointer, Reporter
-from moe.training.callbacks.health import ExpertLoad
-from moe.training.callbacks.loggers import RunIdentity, check_logger, open_logger
+from moe.training.callbacks.checkpointer import Checkpointer
+from moe.training.callbacks.collapse import CollapseWatch
+from moe.training.callbacks.loggers import RowLogger, check_loggers, destinations_opened
+from moe.training.callbacks.profiler import StepProfiler
+from moe.training.callbacks.reporter import Reporter
+from moe.training.callbacks.stopper import Stop, Stopper
+from moe.training.callbacks.user import build_callbacks
+from moe.training.callbacks.wandb_run import RunIdentity
+from moe.training.data import TokenData
 from moe.training.launch.ranks import TERMINATED
 from moe.training.module import LanguageModel
+from moe.training.optim.learning_rate import LearningRate
 from moe.training.resolve import resolve
 from moe.training.strategy import build_trainer
 
@@ -54,57 +63,69 @@ def train(job: Job, config: Config, check: Callable[[Config], None] = lambda con
     """
     started = time.perf_counter()
     config = resolve(config)
-    check_logger(config.logger.name)
+    check_loggers(config)
+    user_callbacks = build_callbacks(config.callbacks)
     on_every_rank(lambda: check(config))
     corpus = _load_checked_corpus(config)
-    point = None if config.resume is None else find_resume_point(config.resume)
-    if point is not None:
-        check_resumable(point, config, corpus.fingerprint)
-    weights = None if config.init_from is None or point is not None else open_model(config.init_from)
-    if weights is not None:
-        on_every_rank(weights.check)
-        log.info(f"Starting from the weights of {config.init_from}.")
-
     folder = RunFolder(on_first_rank(job.folder.resolve))  # under torchrun, each rank's Hydra has made up its own
-    if point is not None and point.run_folder == folder.path:
+    point = _checked_resume_point(job, config, corpus, folder)
+    learning_rate = LearningRate.of(config) if point is None else LearningRate.of(config).continuing(point.progress)
+    module = LanguageModel(config, corpus.vocab_size, _first_weights(config) if point is None else None, learning_rate)
+    identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, config, point)), job.name, job.sweep)
+    progress = Progress(point.progress.step if point else 0, asdict(config), corpus.fingerprint, identity.id)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(folder.close)
+        about = {"version": __version__, "name": job.name, "overrides": job.overrides, "sweep": job.sweep}
+        on_first_rank(lambda: folder.open(about | {"config": progress.config}, point))
+        total, active = module.decoder.parameter_counts()
+        log.info(f"Model: {total:,} parameters, {active:,} active; {config.layout}.\nFolder: {folder.path}")
+
+        logger, stopper = RowLogger(folder), Stopper(config.trainer.max_seconds)
+        callbacks: list[Callback] = [Checkpointer(config, folder, progress, point.path if point else None)]
+        callbacks += [*user_callbacks, stopper]
+        if rank() == 0:
+            stack.enter_context(destinations_opened(logger, config, identity))
+            # The reporter is first, so that a checkpoint's step is never left unlogged.
+            callbacks = [Reporter(logger), CollapseWatch(config, folder.history), *callbacks]
+            callbacks += [StepProfiler(config.debug, folder.path)] if config.debug.profile_steps else []
+        trainer = build_trainer(config, callbacks, logger, progress.step)
+        if progress.step < config.trainer.max_steps:
+            trainer.fit(module, datamodule=TokenData(TokenStream(corpus, config, rank(), progress.step)))
+
+        step = trainer.global_step
+        stop = Stop.NO if step == config.trainer.max_steps else module.stop or Stop.CALLBACK
+        facts = {"params_total": total, "params_active": active, "backend": config.backend.name}
+        on_first_rank(lambda: folder.write_summary(facts | _outcome(config, folder, stop)))
+    _say_farewell(job, config, folder, step, stop, time.perf_counter() - started)
+    # Together, and only now that the logger is closed: a launcher ends the other ranks as soon as one exits.
+    if any(gather_from_ranks(stopper.terminated)):
+        sys.exit(TERMINATED)
+    return folder.last_row.get("val/loss")
+
+
+def _checked_resume_point(job: Job, config: Config, corpus: Corpus, folder: RunFolder) -> ResumePoint | None:
+    if config.resume is None:
+        return None
+    point = find_resume_point(config.resume)
+    check_resumable(point, config, corpus.fingerprint)
+    if point.run_folder == folder.path:
         check_pruning(point, config, job.overrides)
-    elif point is not None:
+    else:
         require(
             point.progress.step < config.trainer.max_steps,
             f"trainer.max_steps={config.trainer.max_steps} leaves nothing to train after {point.path}. Raise it.",
         )
-    identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, config, point)), job.name, job.sweep)
-    progress = Progress(point.progress.step if point else 0, asdict(config), corpus.fingerprint, identity.id)
-    with contextlib.ExitStack() as stack:
-        stack.callback(folder.close)
-        description = {"name": job.name, "overrides": job.overrides, "sweep": job.sweep, "config": progress.config}
-        on_first_rank(lambda: folder.open(description, point))
-        module = LanguageModel(config, TokenStream(corpus, config, rank(), progress.step), weights)
-        total, active = module.decoder.parameter_counts()
-        log.info(f"Model: {total:,} parameters, {active:,} active; {config.layout}.\nFolder: {folder.path}")
+    return point
 
-        checkpointer = Checkpointer(config, folder, progress, point.path if point else None)
-        callbacks: list[Callback] = [checkpointer]
-        if rank() == 0:
-            to_logger = stack.enter_context(open_logger(config, folder, identity))
 
-            def record(row: dict[str, Any], load: ExpertLoad | None) -> None:
-                folder.append(row, load)
-                to_logger(row, load)
-
-            # First, so that a checkpoint's step is never left unlogged.
-            callbacks.insert(0, Reporter(config, record, folder.history))
-        if len(module.stream):
-            build_trainer(config, callbacks).fit(module)
-
-        finished = module.step == config.trainer.max_steps
-        facts = {"params_total": total, "params_active": active, "backend": config.backend.name, "finished": finished}
-        on_first_rank(lambda: folder.write_summary(facts))
-    _say_farewell(job, folder, module.step, finished, time.perf_counter() - started)
-    # Together, and only now that the logger is closed: a launcher ends the other ranks as soon as one exits.
-    if any(gather_from_ranks(checkpointer.terminated)):
-        sys.exit(TERMINATED)
-    return folder.last_row.get("val/loss")
+def _first_weights(config: Config) -> WeightSource | None:
+    if config.init_from is None:
+        return None
+    weights = open_model(config.init_from)
+    on_every_rank(weights.check)
+    log.info(f"Starting from the weights of {config.init_from}.")
+    return weights
 
 
 def _load_checked_corpus(config: Config) -> Corpus:
@@ -131,13 +152,25 @@ def _wandb_id(job: Job, config: Config, point: ResumePoint | None) -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _say_farewell(job: Job, folder: RunFolder, step: int, finished: bool, seconds: float) -> None:
-    if not finished:
+def _outcome(config: Config, folder: RunFolder, stop: Stop) -> dict[str, Any]:
+    outcome = {"finished": stop != Stop.SIGTERM, "stopped_by": stop.name.lower() if stop else None}
+    if config.trainer.keep_best and (best := folder.best()):
+        return outcome | {"best_val_loss": best[0], "best_checkpoint": str(best[1].relative_to(folder.path))}
+    return outcome
+
+
+def _say_farewell(job: Job, config: Config, folder: RunFolder, step: int, stop: Stop, seconds: float) -> None:
+    if stop == Stop.SIGTERM:
         # Added to a sweep, resume= would start all its jobs from this one's checkpoint.
         alone = ["moe", "train", *(each for each in job.overrides if not each.startswith("resume=")), "hydra.mode=RUN"]
         how = "add" if job.sweep is None else f"run this job alone: {shlex.join(alone)}"
         log.info(f"Stopped by SIGTERM and saved after step {step}. To continue, {how} resume={folder.path}")
         return
+    if stop:
+        why = "a callback" if stop == Stop.CALLBACK else f"trainer.max_time={config.trainer.max_time}"
+        log.info(f"Stopped by {why} {f'and saved after step {step}' if step else 'before the first step'}.")
+    if config.trainer.keep_best and (best := folder.best()):
+        log.info(f"Best checkpoint, at a val loss of {best[0]:.4f}: {best[1]}")
     shown = {
         "train/loss": "loss",
         "val/loss": "val loss",

@@ -7,12 +7,23 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.fabric.plugins.environments import LightningEnvironment, TorchElasticEnvironment
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from moe.config.schema import Config
+from moe.errors import UserError
 from moe.parallel.meshes import Meshes, build_meshes
+from moe.training.internals import install_step_loop
 from moe.training.launch.ascend import NPUAccelerator
 from moe.training.launch.devices import collectives_backend, node_devices, own_device
+
+_NOISE = (
+    "LeafSpec",
+    "GPU available but not used",
+    "smaller than the logging interval",  # the last step always logs
+    "sync_dist=True",  # our metrics are already those of all ranks
+)
 
 
 class _Trainer(Trainer):
@@ -22,6 +33,12 @@ class _Trainer(Trainer):
         except SystemExit as error:
             if isinstance(error.__context__, KeyboardInterrupt):  # Lightning turns Ctrl-C into a plain failure
                 raise KeyboardInterrupt from None
+            raise
+        except MisconfigurationException as error:
+            raise UserError(f"Lightning refuses a callback's settings: {error}") from error
+        except RuntimeError as error:
+            if str(error).startswith("Early stopping conditioned on metric"):  # a misspelt `monitor`
+                raise UserError(str(error)) from error
             raise
 
 
@@ -44,11 +61,14 @@ class ShardedStrategy(ModelParallelStrategy):
         self.meshes = build_meshes(self.layout, self.root_device.type)
 
 
-def build_trainer(config: Config, callbacks: Sequence[Callback]) -> Trainer:
-    """A trainer that only loops: checkpoints, logging and progress are our callbacks' work."""
+def build_trainer(
+    config: Config, callbacks: Sequence[Callback], logger: Logger | bool = False, done: int = 0
+) -> Trainer:
+    """For the steps after `done`. Checkpoints and progress are our callbacks' work."""
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", module=r"lightning\.", message=".*(LeafSpec|GPU available but not used).*")
+    for noise in _NOISE:
+        warnings.filterwarnings("ignore", module=r"lightning\.", message=f".*{noise}")
 
     strategy: Strategy
     environment: Any  # named, or Lightning would probe for Slurm and MPI and launch on its own
@@ -56,7 +76,7 @@ def build_trainer(config: Config, callbacks: Sequence[Callback]) -> Trainer:
         strategy, environment = ShardedStrategy(config), TorchElasticEnvironment()
     else:
         strategy, environment = SingleDeviceStrategy(own_device(config)), LightningEnvironment()
-    return _Trainer(
+    trainer = _Trainer(
         accelerator=NPUAccelerator() if config.trainer.accelerator == "npu" else config.trainer.accelerator,
         # Lightning would refuse more devices than GPUs; the strategy holds the real list.
         devices=1,
@@ -65,9 +85,19 @@ def build_trainer(config: Config, callbacks: Sequence[Callback]) -> Trainer:
         plugins=[environment],
         callbacks=list(callbacks),
         max_epochs=1,
-        logger=False,
+        max_steps=config.trainer.max_steps,
+        logger=logger,
+        log_every_n_steps=config.trainer.log_every,
+        # The module says when it validates. These tell callbacks that it is not once an epoch.
+        val_check_interval=config.trainer.val_every or config.trainer.max_steps,
+        check_val_every_n_epoch=None,
+        num_sanity_val_steps=0,
+        inference_mode=False,  # the tensors that FSDP2 gathers, and our bf16 copies, are used again with gradients
+        detect_anomaly=config.debug.detect_anomaly,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         use_distributed_sampler=False,
     )
+    install_step_loop(trainer, done)
+    return trainer

@@ -1,24 +1,31 @@
-"""Recording one optimizer step of the real trainer: its losses, raw gradients and routing."""
+"""Recording one optimizer step of the real trainer: its losses, raw gradients, update and routing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from lightning import Callback, Trainer
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe.config.schema import Config
 from moe.data.corpus import BYTE_VOCABULARY, Corpus
-from moe.data.stream import TokenStream
+from moe.data.stream import Batch, TokenStream
+from moe.model.decoder import DecoderOutput, Replay
+from moe.model.roles import described_parameters
 from moe.parallel.collectives import gather_from_ranks, rank
 from moe.parallel.dtensor import shard_offsets, to_local
+from moe.routing.capacity import expert_capacity, over_capacity
+from moe.routing.choice import choose
+from moe.training.data import TokenData
 from moe.training.module import LanguageModel
-from moe.training.resolve import resolve
+from moe.training.step.objective import Objective, StepTotals
+from moe.training.step.terms import Sums
 from moe.training.strategy import build_trainer
 
 BySequence = dict[tuple[int, ...], Tensor]  # a sequence's tokens -> [L, S, K]
+_TIMINGS = ("perf/tokens_per_s", "perf/mfu")
 
 
 @dataclass
@@ -26,93 +33,132 @@ class Trace:
     """Over all ranks, on the CPU."""
 
     metrics: dict[str, float] = field(default_factory=dict)
-    gradients: dict[str, Tensor] = field(default_factory=dict)  # before clipping and the optimizer
+    roles: dict[str, str] = field(default_factory=dict)  # of each parameter
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # before clipping; a frozen parameter has none
+    updates: dict[str, Tensor] = field(default_factory=dict)  # what the optimizer added to each parameter
     bias_updates: Tensor = field(default_factory=torch.Tensor)  # [L, E]
+    stale_copies: int = 0  # of the weights that the next step would compute with
     choices: BySequence = field(default_factory=dict)  # expert ids
     drops: BySequence = field(default_factory=dict)
     rerouted: float = 0.0  # when following: the share of slots that this run would have chosen or dropped otherwise
 
 
 def trace_step(config: Config, follow: Trace | None = None) -> Trace:
-    """Runs step 1 on random tokens. With `follow`, it takes that trace's choices of experts in place of its own.
+    """Runs step 1 of a resolved config on random tokens.
 
-    One rerouted token changes an expert's gradient by far more than rounding does, and rounding turns near-ties.
+    With `follow` it replays that trace's routing, and its optimizer gets that trace's gradients. Rounding turns
+    near-ties, and one rerouted token changes an expert's gradient by far more than rounding does. An optimizer that
+    normalises magnifies the rounding of a small gradient likewise.
     """
     trainer = replace(config.trainer, max_steps=2, log_every=1, val_every=None)  # the last step would validate
-    # Every layout must sum alike, and a CUDA graph would not call the hooks.
-    trainer = replace(trainer, grad_precision="fp32", cuda_graph=False)
-    config = resolve(replace(config, optim=replace(config.optim, clip_norm=None), trainer=trainer))
+    config = replace(config, optim=replace(config.optim, clip_norm=None), trainer=trainer)
     size = config.data.global_batch * config.data.seq_len + 1
     tokens = np.random.default_rng(config.seed).integers(BYTE_VOCABULARY, size=size)
-    tracer = _Tracer(follow)
-    module = LanguageModel(config, TokenStream(Corpus(tokens, tokens, BYTE_VOCABULARY, ""), config, rank()))
-    build_trainer(config, [tracer]).fit(module)
-    return tracer.trace
+    stream = TokenStream(Corpus(tokens, tokens, BYTE_VOCABULARY, ""), config, rank())
+    module = TracedModel(config, follow)
+    build_trainer(config, []).fit(module, datamodule=TokenData(stream))
+    return module.trace
 
 
-class _Tracer(Callback):
-    def __init__(self, follow: Trace | None) -> None:
-        self.trace, self.follow = Trace(), follow
-        self.sequences: list[tuple[int, ...]] = []  # of the forward pass under way
-        self.slots, self.rerouted = 0, 0
+class _RecordingObjective(Objective):
+    """Passes each micro-batch's routing out beside its sums, which is the only way out of a CUDA graph."""
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        module.decoder.register_forward_pre_hook(self._note_sequences)
-        module.decoder.register_forward_hook(self._note_routing)
-        generator = torch.Generator().manual_seed(0)
-        for index, layer in enumerate(module.decoder.moe_layers()):
+    trace: Trace
+
+    def statistics(self, output: DecoderOutput, batch: Batch) -> Sums:
+        routing = {"inputs": batch.inputs, "expert_ids": output.stats.expert_ids, "dropped": output.stats.dropped}
+        return super().statistics(output, batch) | {f"trace/{name}": tensor for name, tensor in routing.items()}
+
+    def totals(self, parts: Sequence[Sums]) -> StepTotals:
+        for part in parts:
+            sequences = _sequences(part.pop("trace/inputs"))
+            for name, record in (("expert_ids", self.trace.choices), ("dropped", self.trace.drops)):
+                record.update(zip(sequences, part.pop(f"trace/{name}").cpu().unbind(1), strict=True))
+        return super().totals(parts)
+
+
+class TracedModel(LanguageModel):
+    def __init__(self, config: Config, follow: Trace | None) -> None:
+        super().__init__(config, BYTE_VOCABULARY)
+        self.trace, self._leader = Trace(), follow
+        self._slots, self._rerouted = 0, 0
+
+    def configure_objective(self, kind: type[Objective] = _RecordingObjective) -> Objective:
+        objective: Any = super().configure_objective(kind)
+        objective.trace = self.trace
+        return objective
+
+    def on_train_start(self) -> None:
+        generator, rate = torch.Generator().manual_seed(0), self.config.balance.bias_rate
+        for layer in self.decoder.moe_layers():
             bias = layer.router.selection_bias
-            if module.config.balance.bias_rate:  # as if some ten steps had moved it
-                bias.copy_(10 * module.config.balance.bias_rate * torch.randn(len(bias), generator=generator))
-            if self.follow is not None:
-                self._make_follow(layer, index, self.follow)
-        self.biases = _biases(module)
+            if rate:  # as if some ten steps had moved it
+                bias.copy_(10 * rate * torch.randn(len(bias), generator=generator))
+        self._first_weights, self._first_biases = self._whole_weights(), self._biases()
 
-    def _note_sequences(self, decoder: Any, inputs: tuple[Tensor, ...]) -> None:
-        self.sequences = [tuple(row) for row in inputs[0].tolist()]
+    def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
+        if self._leader is None:
+            return super().forward(batch, with_routing, **options)
+        records = self._leader.choices, self._leader.drops
+        replay = Replay(*(torch.stack([record[each] for each in _sequences(batch.inputs)], 1) for record in records))
+        output = super().forward(batch, True, replay=replay)
+        self._count_rerouted(output)
+        return output
 
-    def _note_routing(self, decoder: Any, inputs: Any, output: Any) -> None:
-        self.trace.choices.update(zip(self.sequences, output.stats.expert_ids.cpu().unbind(1), strict=True))
-        self.trace.drops.update(zip(self.sequences, output.stats.dropped.cpu().unbind(1), strict=True))
+    def _count_rerouted(self, output: DecoderOutput) -> None:
+        config = self.config
+        for layer, routing, dropped in zip(
+            self.decoder.moe_layers(), output.routings, output.stats.dropped, strict=True
+        ):
+            given, own = (
+                routing.expert_ids,
+                choose(routing.logits, layer.router.selection_bias, config.router, config.topk),
+            )
+            self._slots += given.numel()
+            self._rerouted += int((given[:, :, None] != own[:, None, :]).all(-1).sum())
+            if (capacity := expert_capacity(len(given), config.topk.k, config.moe)) is not None:
+                own_drops = over_capacity(given, routing.weights, capacity, config.moe)
+                self._rerouted += int((dropped.flatten(0, 1) != own_drops).sum())
 
-    def _make_follow(self, layer: Any, index: int, leader: Trace) -> None:
-        own_select, own_drop = layer.router.select, layer._drop
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        for name, parameter, role, *_ in described_parameters(self.decoder):
+            self.trace.roles[name] = role
+            if parameter.grad is not None:
+                self.trace.gradients[name] = _gather_whole(parameter.grad)
+                if self._leader is not None:
+                    parameter.grad.copy_(self._leader.gradients[name])
 
-        def select(logits: Tensor) -> Tensor:
-            given = torch.cat([leader.choices[sequence][index] for sequence in self.sequences])
-            self.slots += given.numel()
-            self.rerouted += int((given[:, :, None] != own_select(logits)[:, None, :]).all(-1).sum())
-            return given
-
-        def drop(*arguments: Any) -> Tensor:
-            given = torch.cat([leader.drops[sequence][index] for sequence in self.sequences])
-            self.rerouted += int((given != own_drop(*arguments)).sum())
-            return given
-
-        layer.router.select, layer._drop = select, drop
-
-    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Any) -> None:
-        for name, parameter in module.decoder.named_parameters():
-            self.trace.gradients[name] = _gather_whole(parameter.grad)
-
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
-        trace, trainer.should_stop = self.trace, True
-        trace.metrics, trace.bias_updates = module.metrics, _biases(module) - self.biases
-        trace.rerouted = self.rerouted / max(self.slots, 1)
+    def on_train_batch_end(self, *_: Any) -> None:
+        super().on_train_batch_end()
+        trace = self.trace
+        trace.metrics = {name: value for name, value in self.metrics.items() if name not in _TIMINGS}
+        trace.updates = {name: whole - self._first_weights[name] for name, whole in self._whole_weights().items()}
+        trace.bias_updates = self._biases() - self._first_biases
+        with self.precision.installed():
+            copies = self.precision.copies.items()
+            trace.stale_copies = sum(not torch.equal(copy, master.to(copy.dtype)) for master, copy in copies)
+        trace.rerouted = self._rerouted / max(self._slots, 1)
         trace.choices, trace.drops = (
             {sequence: value for part in gather_from_ranks(own) for sequence, value in part.items()}
             for own in (trace.choices, trace.drops)
         )
+        self.trainer.should_stop = True
+
+    def _whole_weights(self) -> dict[str, Tensor]:
+        return {name: _gather_whole(parameter) for name, parameter in self.decoder.named_parameters()}
+
+    def _biases(self) -> Tensor:
+        return torch.stack([layer.router.selection_bias.cpu() for layer in self.decoder.moe_layers()])
 
 
-def _biases(module: Any) -> Tensor:
-    return torch.stack([layer.router.selection_bias.cpu() for layer in module.decoder.moe_layers()])
+def _sequences(inputs: Tensor) -> list[tuple[int, ...]]:
+    return [tuple(row) for row in inputs.tolist()]
 
 
 def _gather_whole(tensor: Tensor) -> Tensor:
     """On the CPU. Every rank's shard is used, so copies that disagree show up as NaN."""
     if not isinstance(tensor, DTensor):
-        return tensor.detach().cpu().clone()
+        return tensor.detach().to("cpu", torch.float32, copy=True)
     whole, filled = torch.zeros(tensor.shape), torch.zeros(tensor.shape, dtype=torch.bool)
     for offsets, shard in gather_from_ranks((shard_offsets(tensor), to_local(tensor).detach().cpu())):
         place = tuple(slice(start, start + size) for start, size in zip(offsets, shard.shape, strict=True))

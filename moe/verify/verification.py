@@ -1,6 +1,5 @@
 """One small step of a user's routing, backend and layout, against one process in fp32 with the reference backend."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from moe.config.layer import DEFAULT_LIMITS, BackendConfig
 from moe.config.layout import ParallelConfig
 from moe.config.schema import Config
+from moe.training.resolve import resolve
 from moe.verify.tracing import Trace, trace_step
 
 # By relative norm. bf16 rounds at 4e-3, and a gradient has been through some dozens of roundings.
@@ -18,17 +18,11 @@ TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2}
 # The share of slots that may go to another expert than in the reference, since rounding turns near-ties.
 REROUTED_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 
-_KINDS = {
-    r"\.router\.": "gate",
-    r"\.experts\.gate_up": "experts, gate and up",
-    r"\.experts\.down": "experts, down",
-    r"\.shared_experts\.": "shared experts",
-    r"norm\.": "norms",
-    r"\.self_attn\.": "attention",
-    r"\.mlp\.": "dense MLP",
-    r"embed_tokens": "embedding",
-    r"lm_head": "head",
-}
+# Of the update from given gradients. Muon's iteration magnifies its own rounding some hundred times.
+UPDATE_TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2}
+
+_ROLES = {"router": "gate", "shared_experts": "shared experts", "norm": "norms", "dense_mlp": "dense MLP"}
+_UPDATE = "update of the weights"
 
 
 @dataclass(frozen=True)
@@ -43,7 +37,10 @@ class Finding:
 
 
 def shrink(config: Config) -> Config:
-    """Keeps the routing, the balance, the backend, the layout and the kind of block; two micro-batches per rank."""
+    """Keeps the routing, the balance, the backend, the layout and the kind of block.
+
+    Each rank has three micro-batches, since a CUDA graph runs the first, records the second and repeats for the third.
+    """
     model, balance, dense = config.model, config.balance, min(config.model.dense_layers, 1)
     sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": dense + 2, "dense_layers": dense}
     heads: dict[str, Any] = {"heads": 4, "kv_heads": 4 if model.num_kv_heads == model.heads else 2, "head_dim": 32}
@@ -53,7 +50,7 @@ def shrink(config: Config) -> Config:
     return replace(
         config,
         model=replace(model, **sizes, **heads, vocab_size=None, dense_width=None, init_std=0.02),
-        data=replace(config.data, seq_len=32, micro_batch=2, global_batch=4 * config.trainer.world_size),
+        data=replace(config.data, seq_len=32, micro_batch=2, global_batch=6 * config.trainer.world_size),
         # Faint coefficients, and a limit that no small model reaches, would hide a fault in what they govern.
         moe=replace(config.moe, activation_limit=0.6 if config.moe.activation in DEFAULT_LIMITS else None),
         balance=replace(
@@ -61,25 +58,31 @@ def shrink(config: Config) -> Config:
             aux_coeff=balance.aux_coeff and max(balance.aux_coeff, 0.1),
             z_coeff=balance.z_coeff and max(balance.z_coeff, 0.01),
             global_counts="exact",  # the running estimate differs by layout, by design
+            losses={
+                name: coefficient and max(coefficient, 0.01, key=abs) for name, coefficient in balance.losses.items()
+            },
+            schedule={},
         ),
+        optim=replace(config.optim, lr=0.01, warmup_steps=0),  # an update far above the weights' own rounding
     )
 
 
 def trace_small_step(config: Config) -> tuple[Config, Trace]:
     """What each rank of `moe verify` runs. The config is the one that ran, with the launcher's number of ranks."""
-    small = shrink(config)
+    small = shrink(resolve(config))
     return small, trace_step(small)
 
 
 def reference_config(config: Config) -> Config:
     """One process on the CPU. The micro-batches stay as they are, since they define capacity and their aux loss."""
     single = ParallelConfig(fsdp=False, replicate=1, ep=1, dispatcher="all_to_all", prefetch=False, collectives="auto")
+    one_cpu = replace(config.trainer, accelerator="cpu", devices=1, num_nodes=1)
     return replace(
         config,
         backend=BackendConfig(name="reference"),
         parallel=single,
         model=replace(config.model, recompute=False, compile=False),
-        trainer=replace(config.trainer, accelerator="cpu", precision="fp32", devices=1, num_nodes=1),
+        trainer=replace(one_cpu, precision="fp32", grad_precision="fp32", cuda_graph=False),
     )
 
 
@@ -87,34 +90,50 @@ def judge(config: Config, trace: Trace) -> list[Finding]:
     """Compares `trace`, which is a step of `config`, with the reference."""
     plain, precision = reference_config(config), config.trainer.precision
     reference = trace_step(plain, trace)
-    findings = compare(trace, reference, precision)
-    if precision == "fp32" or config.moe.activation in ("swiglu", "geglu"):
+    exact_bias = config.balance.bias_rule == "sign"  # another rule's arithmetic may round by device
+    findings = compare(trace, reference, precision, exact_bias)
+    has_kink = config.moe.activation not in ("swiglu", "geglu")
+    if precision == "fp32" or not (has_kink or config.optim.name == "muon"):
         return findings
-    # At a kink, rounding flips the derivative itself. What that costs is measured on the reference backend.
+    # At a kink, rounding flips the derivative itself, and Muon's iteration magnifies it. What that costs is measured
+    # in plain PyTorch.
     rounded = trace_step(replace(plain, trainer=replace(plain.trainer, precision=precision)), trace)
     return [
         replace(finding, tolerance=max(finding.tolerance, 2 * noise.error))
-        for finding, noise in zip(findings, compare(rounded, reference, precision), strict=True)
+        if has_kink or finding.what == _UPDATE
+        else finding
+        for finding, noise in zip(findings, compare(rounded, reference, precision, exact_bias), strict=True)
     ]
 
 
-def compare(trace: Trace, reference: Trace, precision: str) -> list[Finding]:
+def compare(trace: Trace, reference: Trace, precision: str, exact_bias: bool) -> list[Finding]:
     """The error of each loss, and the worst among the tensors of each kind of gradient."""
     tolerance = TOLERANCES[precision]
     findings = [
-        Finding(name, abs(trace.metrics[name] / reference.metrics[name] - 1), tolerance)
-        for name in ("train/loss", "train/aux_loss", "train/z_loss", "train/grad_norm")
+        Finding(name, _relative_error(torch.tensor(trace.metrics[name]), torch.tensor(expected)), tolerance)
+        for name, expected in reference.metrics.items()
+        if name.startswith("train/") and name not in ("train/lr", "train/tokens")
     ]
     errors = defaultdict(list)
     for name, expected in reference.gradients.items():
-        kind = next(kind for pattern, kind in _KINDS.items() if re.search(pattern, name))
-        errors[kind].append(_relative_error(trace.gradients[name], expected))
+        errors[_kind(name, reference.roles[name])].append(_relative_error(trace.gradients[name], expected))
     findings += [
         Finding(f"gradient: {kind}", torch.tensor(each).max().item(), tolerance) for kind, each in errors.items()
     ]
-    findings.append(Finding("selection bias update", _relative_error(trace.bias_updates, reference.bias_updates), 0.0))
+    updates = (torch.cat([update.flatten() for update in each.updates.values()]) for each in (trace, reference))
+    findings.append(Finding(_UPDATE, _relative_error(*updates), UPDATE_TOLERANCES[precision]))
+    findings.append(Finding("stale bf16 copies", trace.stale_copies, 0))
+    bias_error = _relative_error(trace.bias_updates, reference.bias_updates)
+    findings.append(Finding("selection bias update", bias_error, 0.0 if exact_bias else TOLERANCES["fp32"]))
     findings.append(Finding("share of slots rerouted", reference.rerouted, REROUTED_TOLERANCES[precision]))
     return findings
+
+
+def _kind(name: str, role: str) -> str:
+    """The experts' two matrices have kernels of their own, and so a line each."""
+    if role == "experts":
+        return "experts, gate and up" if "gate_up" in name else "experts, down"
+    return _ROLES.get(role, role)
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

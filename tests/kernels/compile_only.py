@@ -50,18 +50,18 @@ def _call_experts(tilings):
 
 
 def _call_routing():
-    from moe.kernels import policy as fusion
+    from moe.kernels import policy
     from moe.kernels.router.dense_operators import fused_dense_routing
     from moe.registry import SCORES
     from tests.kernels import gate_checks, router_checks
 
-    fusion.runs_triton = lambda device: True
+    policy.runs_triton = lambda device: True
     gate_checks.solve(*gate_checks.make_problem("cpu", 4, 5120, 160))
     for score in SCORES:
         for experts, topk in ((160, {"k": 8}), (256, {"k": 8, "groups": 8, "keep_groups": 4})):
             case = router_checks.make_case("cpu", (1, 4), experts, topk, score=score)
             router_checks.solve(case)
-            rule = fusion.kernel_rule(case.router.config, case.router.topk)
+            rule = policy.kernel_rule(case.router.config, case.router.topk)
             fused_dense_routing(case.logits.requires_grad_(), None, rule)[0].sum().backward()
 
 

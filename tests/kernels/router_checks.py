@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe import RouterConfig, TopKConfig
 from moe.interop import megatron
-from moe.kernels import policy as fusion
+from moe.kernels import policy
 from moe.kernels.router import dense_operators, operators
 from moe.routing.router import Router
 from tests.support import assert_close
@@ -38,7 +38,7 @@ def make_case(device, sequences, experts, topk, bias=0.05, **config):
     batch, length = sequences
     router = Router(experts, experts, RouterConfig(**config), TopKConfig(**topk)).to(device)
     router.selection_bias.copy_(bias * (torch.randn(experts) - 2))
-    assert fusion.fuses("router", torch.device(device), torch.float32, router.config.score)
+    assert router.kernels.router(router.selection_bias, router.config, router.topk)
     shapes = {"weights": (batch * length, topk["k"]), "score_sums": (batch, experts), "z_sums": (batch,)}
     upstream = {name: torch.randn(shape).to(device) for name, shape in shapes.items()}
     upstream["z_sums"] *= 0.05  # or it would drown the others
@@ -53,7 +53,7 @@ def _with_gradient(results, logits, upstream):
 
 def solve(case, route=None):
     logits = case.logits.detach().requires_grad_()
-    ids, weights, stats = (route or case.router.route)(logits, case.mask)
+    _, ids, weights, stats = (route or case.router.route)(logits, case.mask)
     names = ("counts", "score_sums", "z_sums", "top_score_sums", "tokens")
     results = {"ids": ids, "weights": weights} | {name: getattr(stats, name) for name in names}
     return _with_gradient(results, logits, case.upstream)
@@ -61,7 +61,7 @@ def solve(case, route=None):
 
 def solve_plainly(case):
     plain = copy.copy(case.router)
-    plain.fuse = False
+    plain.kernels = policy.PLAIN
     return solve(case, plain.route)
 
 
@@ -180,7 +180,7 @@ def check_megatron(device, tokens, experts, *settings):
 
     with mock.patch.object(megatron, "choose", side_effect=AssertionError("not fused")):
         routing_map, aux_map, values = run()
-    with mock.patch.object(megatron, "fuses", return_value=False):
+    with mock.patch.object(megatron, "FUSED", policy.PLAIN):
         expected_map, expected_aux_map, expected = run()
     assert routing_map.dtype == torch.bool and torch.equal(routing_map, expected_map)
     assert torch.equal(aux_map, expected_aux_map)
@@ -189,7 +189,7 @@ def check_megatron(device, tokens, experts, *settings):
 
 def check_operators(case):
     router, logits = case.router, case.logits
-    rule, leaf = fusion.kernel_rule(router.config, router.topk), logits.detach().requires_grad_()
+    rule, leaf = policy.kernel_rule(router.config, router.topk), logits.detach().requires_grad_()
     torch.library.opcheck(operators.forward, (leaf, router.selection_bias, case.mask, *rule))
     arguments = (*case.upstream.values(), logits, solve(case)["ids"], case.mask.shape[1], *rule[:3])
     torch.library.opcheck(operators.backward, arguments)
@@ -197,7 +197,7 @@ def check_operators(case):
 
 def check_dense_operators(case):
     router, logits = case.router, case.logits
-    rule, leaf = fusion.kernel_rule(router.config, router.topk), logits.detach().requires_grad_()
+    rule, leaf = policy.kernel_rule(router.config, router.topk), logits.detach().requires_grad_()
     torch.library.opcheck(dense_operators.forward, (leaf, router.selection_bias, *rule))
     routing_map = dense_operators.forward(logits, router.selection_bias, *rule)[2]
     grads = torch.randn_like(logits), torch.randn_like(logits)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe import MoEConfig, MoELayer, TopKConfig
-from moe.kernels import policy as fusion
+from moe.kernels import policy
 from moe.kernels.router.operators import fused_routing
 from moe.kernels.router.rule import Rule
 from moe.registry import SCORES, Score
@@ -125,7 +125,7 @@ def test_compiles_with_the_gate_as_one_graph(interpreted):
 @pytest.fixture
 def no_kernels(monkeypatch):
     """The CPU passes for a GPU on which any kernel fails."""
-    monkeypatch.setattr(fusion, "runs_triton", lambda device: True)
+    monkeypatch.setattr(policy, "runs_triton", lambda device: True)
     for name in ("router.fused_routing", "gate.fused_gate"):
         monkeypatch.setattr(f"moe.routing.{name}", mock.Mock(side_effect=NotImplementedError(name)))
 

@@ -1,17 +1,20 @@
 """The loss, the optimizer and the experts' running sums, in Triton's interpreter and on a GPU."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from moe.commands.hydra_app import compose
 from moe.kernels.experts import operators
 from moe.kernels.experts.buffers import Inputs
+from moe.kernels.policy import FUSED
 from moe.model.loss import cross_entropy_sum
 from moe.registry import BACKENDS
-from moe.training.optim.build import guard_within_step
-from moe.training.precision import CopyingAdamW
+from moe.training.optim.adamw import AdamW
+from moe.training.optim.muon import Muon, orthogonalize
 from tests.experts.cases import apply_backend, make_problem, solve
 from tests.support import assert_close
 
@@ -23,7 +26,7 @@ def _check_loss(device, vocabulary, dtype, tolerance):
     targets[0, 0] = vocabulary - 1
     mask = torch.tensor([[True, True, True], [True, True, False]], device=device)
     exact, leaf = logits.double().requires_grad_(), logits.requires_grad_()
-    total = cross_entropy_sum(leaf.clone(), targets, mask, fuse=True)
+    total = cross_entropy_sum(leaf.clone(), targets, mask, FUSED)
     expected = F.cross_entropy(exact[mask], targets[mask], reduction="sum")
     (total / 3 + expected / 3).backward()
     assert_close(total, expected, 1e-6)
@@ -40,9 +43,9 @@ def test_the_loss_equals_fp64(on_kernels, vocabulary, dtype, tolerance):
 def _check_loss_faults(device):
     logits, targets = torch.randn(1, 1, 9, device=device), torch.zeros(1, 1, dtype=torch.long, device=device)
     mask = targets == 0
-    assert cross_entropy_sum(logits, targets + 9, mask, fuse=True).isnan()
-    assert cross_entropy_sum(F.pad(logits, (0, 1), value=math.nan), targets, mask, fuse=True).isnan()
-    total = cross_entropy_sum(logits.requires_grad_().clone(), targets, mask, fuse=True)
+    assert cross_entropy_sum(logits, targets + 9, mask, FUSED).isnan()
+    assert cross_entropy_sum(F.pad(logits, (0, 1), value=math.nan), targets, mask, FUSED).isnan()
+    total = cross_entropy_sum(logits.requires_grad_().clone(), targets, mask, FUSED)
     total.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         total.backward()
@@ -58,16 +61,17 @@ def _check_adamw(device, grad_dtype):
 
     start = [0.02 * torch.randn(shape, device=device) for shape in ((3, 700), (1,), (33,))]
     ours, exact = [each.clone() for each in start], [each.double() for each in start]
-    copies = {each: each.bfloat16() for each in ours[:2]}
+    copies = {each: each.bfloat16() for each in ours}
     settings = {"lr": 1e-2, "betas": (0.9, 0.999), "eps": 1e-6}
-    optimizer, oracle = CopyingAdamW(groups(ours), copies, **settings), torch.optim.AdamW(groups(exact), **settings)
+    optimizer = AdamW(groups(ours), replace(compose().optim, **settings))
+    optimizer.kernels, optimizer.copies, oracle = FUSED, copies, torch.optim.AdamW(groups(exact), **settings)
     for divisor in (1.0, 3.0, math.nan, 1.5):
         for weight, other in zip(ours, exact, strict=True):
             weight.grad_dtype = grad_dtype
             weight.grad = (1e-5 * torch.randn_like(weight)).to(grad_dtype)
             other.grad = weight.grad.double() / divisor
         given = torch.tensor(divisor, device=device)
-        assert guard_within_step(optimizer, given, given.isnan())
+        assert optimizer.guard(given, given.isnan())
         optimizer.step()
         if not math.isnan(divisor):
             oracle.step()
@@ -80,6 +84,57 @@ def _check_adamw(device, grad_dtype):
 @pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_adamw_equals_pytorchs_in_fp64(on_kernels, grad_dtype):
     on_kernels(_check_adamw, grad_dtype)
+
+
+def _check_symmetric_product(device, size, depth):
+    from moe.kernels.step.muon import symmetric_product
+
+    matrices = torch.randn(2, size, depth, device=device).bfloat16() / depth**0.5
+    for stored in (matrices, matrices.mT.contiguous().mT):
+        gram = symmetric_product(stored)
+        assert_close(gram, matrices.double() @ matrices.double().mT, 4e-3)
+    exact = 3 * torch.eye(size, device=device) - 2 * gram.double() + 0.5 * gram.double() @ gram.double()
+    assert_close(symmetric_product(gram, (3.0, -2.0, 0.5)), exact, 4e-3)
+
+
+@pytest.mark.parametrize(("size", "depth"), [(5, 7), (128, 64), (400, 150)])
+def test_symmetric_products_equal_fp64(on_kernels, size, depth):
+    on_kernels(_check_symmetric_product, size, depth)
+
+
+def _check_muon(device, grad_dtype):
+    config, start = compose(["optim=muon", "optim.lr=0.1"]).optim, 0.02 * torch.randn(2, 48, 40, device=device)
+    for matrices in (1, 2):  # tall, and wide
+        ours, plain = start.clone(), start.clone()
+        fused, oracle = (
+            Muon([{"params": [each], "role": "experts", "matrices": matrices}], config) for each in (ours, plain)
+        )
+        fused.dtype, fused.kernels, fused.copies = torch.bfloat16, FUSED, {ours: ours.bfloat16()}
+        ours.grad_dtype = grad_dtype
+        for divisor in (1.0, 3.0):
+            ours.grad = torch.randn_like(ours).to(grad_dtype)
+            plain.grad, given = ours.grad.float() / divisor, torch.tensor(divisor, device=device)
+            fused.guard(given, given.isnan())
+            fused.step()
+            oracle.step()
+        assert_close(fused.state[ours], oracle.state[plain])
+        assert_close(ours - start, plain - start, 3e-2)  # as PyTorch's own Muon in bf16 is held to
+        before = ours.clone()
+        fused.guard(given * math.nan, given > 0)
+        fused.step()
+        assert torch.equal(ours, before) and torch.equal(fused.copies[ours], ours.bfloat16())
+
+
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_muon_equals_its_plain_form_in_fp32(on_kernels, grad_dtype):
+    on_kernels(_check_muon, grad_dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 384, 1024), (3, 2048, 1024)])
+def test_the_iteration_at_real_sizes(shape):
+    matrices = torch.randn(shape, device="cuda").bfloat16()
+    assert_close(orthogonalize(matrices, 5, FUSED), orthogonalize(matrices.double(), 5), 3e-2)
 
 
 def _make_sums(device, sum_dtype, width):

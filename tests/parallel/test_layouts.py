@@ -11,8 +11,8 @@ from moe.commands.hydra_app import compose
 from moe.errors import UserError
 from moe.model.initialization import initialize
 from moe.parallel.dtensor import to_local
-from moe.training import module
-from moe.training.launch.devices import resolve_device
+from moe.training import building, module
+from moe.training.resolve import resolve
 from moe.verify.tracing import trace_step
 from moe.verify.verification import judge, reference_config
 from tests.support import SMALL, assert_close
@@ -42,7 +42,7 @@ BALANCES = {
 
 
 def configure(*overrides):
-    return resolve_device(compose([*SMALL, "data.global_batch=8", *" ".join(overrides).split()]))
+    return resolve(compose([*SMALL, "data.global_batch=8", *" ".join(overrides).split()]))
 
 
 def crowding_the_first_experts(model, seed, std):
@@ -52,7 +52,7 @@ def crowding_the_first_experts(model, seed, std):
 
 
 def traced(config, init=initialize):
-    with mock.patch.object(module, "initialize", init):
+    with mock.patch.object(building, "initialize", init):
         return trace_step(config)
 
 
@@ -88,6 +88,8 @@ def test_equals_one_process(on_ranks, layout, balance):
         (f"{LAYOUTS['ep2xfsdp2']} model.recompute=true", BALANCES["global"]),
         (f"{LAYOUTS['hsdp2x2']} model.recompute=true parallel.prefetch=false", BALANCES["sequence"]),
         (f"{LAYOUTS['ep2']} backend=reference", "moe=gpt_oss topk.k=2"),
+        (LAYOUTS["ep2xfsdp2"], "optim.freeze=[experts,embedding,norm]"),
+        (LAYOUTS["ep2"], "optim.freeze=[embedding,attention,norm,dense_mlp,router,shared_experts,head]"),
         (LAYOUTS["ep4"], "moe=deepseek_v3 topk.groups=4 topk.keep_groups=2 topk.k=3"),
         (LAYOUTS["ep2xfsdp2"], "moe=gpt_oss moe.num_experts=2 topk.k=2"),  # fewer experts than ranks
         (LAYOUTS["ep2xfsdp2"], "moe.num_experts=6 topk.k=2 model.hidden=33 model.head_dim=8"),  # uneven shards
@@ -139,10 +141,10 @@ def test_a_step_that_diverges_on_one_rank_changes_no_shard(on_ranks):
 def unchanged_by_divergence(config):
     seen, real = [], module.LanguageModel.forward
 
-    def poisoned(self, batch):
+    def poisoned(self, batch, *options):
         seen.append((self, [to_local(tensor).clone() for tensor in self.state_dict().values()]))
-        loss, stats = real(self, batch)
-        return loss * (torch.nan if dist.get_rank() else 1), stats
+        output = real(self, batch, *options)
+        return output._replace(logits=output.logits * (torch.nan if dist.get_rank() else 1))
 
     with mock.patch.object(module.LanguageModel, "forward", poisoned), pytest.raises(UserError, match="at step 1"):
         trace_step(config)

@@ -13,17 +13,16 @@ from moe.commands.hydra_app import compose
 from moe.data.stream import Batch
 from moe.errors import UserError
 from moe.model.decoder import Decoder
-from moe.model.initialization import initialize
-from moe.model.loss import cross_entropy_sum
 from moe.parallel.dtensor import to_local
 from moe.parallel.meshes import build_meshes
-from moe.parallel.sharding import shard_decoder
 from moe.plan import devices
 from moe.plan.dispatch import rows_per_peer
 from moe.plan.plan import GIB, make_plan, require_fits
-from moe.training.objective import accumulate_gradients
+from moe.training.building import materialize, outline_decoder
 from moe.training.optim.build import build_optimizer
-from moe.training.resolve import DTYPES
+from moe.training.step.objective import Objective
+from moe.training.step.runners import EagerStep
+from moe.training.step.terms import build_terms
 from tests.support import assert_close
 
 # glm45_2b's proportions: the state, the activations and the logits all count.
@@ -38,7 +37,7 @@ LATENT = (
 
 
 def configure(*overrides):
-    return compose(" ".join(overrides).split())
+    return compose([*" ".join(overrides).split(), "trainer.grad_precision=fp32"])
 
 
 def plan_of(config):
@@ -47,33 +46,32 @@ def plan_of(config):
 
 def measure(config):
     """The allocator's peak over a step after the first, the bytes of the state, and the bytes dispatched."""
-    with torch.device("meta"):
-        model = Decoder(config, config.model.vocab_size)
-    if config.layout.sharded:
-        shard_decoder(model, build_meshes(config.layout, "cpu"), config.parallel, DTYPES[config.trainer.precision])
-    initialize(model.to_empty(device="cpu"), 0, 0.02)
-    optimizer = build_optimizer(model, config.optim, DTYPES[config.trainer.precision])
-    for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    optimizer.step()
-    optimizer.zero_grad()
+    model = outline_decoder(config, config.model.vocab_size)
+    meshes = build_meshes(config.layout, "cpu") if config.layout.sharded else None
+    precision = materialize(model, config, torch.device("cpu"), meshes)
+    optimizer = build_optimizer(model, config.optim, precision)
+    precision.zero_gradients()
     moments = [tensor for state in optimizer.state.values() for tensor in state.values() if tensor.ndim]
     held = sum(to_local(tensor).untyped_storage().nbytes() for tensor in (*model.parameters(), *moments))
 
-    def forward(batch):
-        with torch.autocast("cpu", torch.bfloat16, enabled=config.trainer.precision == "bf16"):
-            logits, stats = model(batch.inputs, batch.mask)
-        return cross_entropy_sum(logits, batch.targets, batch.mask), stats
+    others = [*precision.copies.values(), *(each.grad for each in model.parameters() if each.grad is not None)]
+    terms = build_terms(config.balance, model.kernels)
+    objective = Objective(terms, config.balance, lambda batch, *_: model(batch.inputs), torch.Tensor.backward, "cpu")
 
     shape = (config.data.global_batch // config.trainer.world_size, config.data.seq_len)
     tokens = torch.randint(config.model.vocab_size, shape)
-    batches = Batch(tokens, tokens, torch.ones_like(tokens, dtype=torch.bool)).split(config.micro_batch)
+    batches = Batch(tokens, tokens).split(config.micro_batch)
     with profile(profile_memory=True) as profiler:
-        totals = accumulate_gradients(forward, torch.Tensor.backward, batches, config.balance)
+        with precision.installed():
+            totals = EagerStep()(objective, 1, batches)
         optimizer.step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return held + max(itertools.accumulate(changes)), held, totals.bytes_sent.item()
+    return (
+        held + sum(each.nbytes for each in others) + max(itertools.accumulate(changes)),
+        held,
+        totals.bytes_sent.item(),
+    )
 
 
 @pytest.mark.parametrize(
@@ -86,6 +84,7 @@ def measure(config):
         "trainer.precision=fp32",
         "backend=reference",
         "optim=muon data.seq_len=8 data.global_batch=4",
+        "optim.freeze=[experts,embedding]",
         LATENT,
     ],
 )
@@ -132,7 +131,7 @@ def test_flops_equal_pytorchs_count():
     assert_close(plan_of(config).flops_per_token, counter.get_total_flops() / 64 - masked, 0.01)
 
 
-@pytest.mark.parametrize(("gib", "verdict"), [("140", "Fits"), ("58", "May not fit"), ("24", "Does not fit")])
+@pytest.mark.parametrize(("gib", "verdict"), [("140", "Fits"), ("54", "May not fit"), ("24", "Does not fit")])
 def test_the_command_judges_a_given_device(capsys, gib, verdict):
     command.main(["recipe=glm45_2b", "--device-memory", gib, "trainer.accelerator=cuda", "backend=grouped_mm"])
     output = capsys.readouterr().out

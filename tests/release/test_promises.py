@@ -89,8 +89,10 @@ def test_the_token_cache_is_read_and_not_made_again(run, monkeypatch):
 
 
 def test_the_python_interface_computes_the_same():
+    expected = tensors("layer")
+    expected["output"][1, 4:] = 0  # the release let padding through the shared experts, and so into their gradients
     for layer in (record.make_layer(), torch.load("layer.pt", weights_only=False)):
-        assert_close(record.layer_results(layer), tensors("layer"))
+        assert_close(record.layer_results(layer), expected)
     assert_close(record.megatron_results(), tensors("megatron"))
     assert set(transformers.register()) >= set(facts("implementations"))
 

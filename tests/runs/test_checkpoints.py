@@ -163,8 +163,8 @@ def test_loading_runs_no_code_from_the_file(copy, tmp_path):
 
 
 def test_a_later_format_is_refused_and_not_passed_over(copy):
-    write_manifest(checkpoint_path(copy, 8), format_version=2)
-    with pytest.raises(SystemExit, match="format version 2"):
+    write_manifest(checkpoint_path(copy, 8), format_version=3)
+    with pytest.raises(SystemExit, match="format version 3"):
         train(copy, *EIGHT, f"resume={copy}")
 
 
@@ -234,9 +234,9 @@ def terminated_during_step_three(job, config):
     real = LanguageModel.training_step
 
     def step(self, batch):
-        if self.step == 2 and dist.get_rank() == 1:
+        if self.global_step == 2 and dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        real(self, batch)
+        return real(self, batch)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LanguageModel, "training_step", step)

@@ -7,20 +7,21 @@ import torch
 from moe import load_model
 from moe.commands.hydra_app import compose
 from moe.data.corpus import load_corpus
-from moe.data.stream import Batch, TokenStream
+from moe.data.stream import TokenStream
 from moe.model.decoder import Decoder
-from moe.routing.stats import RoutingStats
-from moe.training.callbacks import health
-from moe.training.objective import accumulate_gradients
+from moe.training.callbacks import collapse
+from moe.training.metrics import routing_metrics
+from moe.training.step.objective import StepTotals
 from tests.routing.tokens import A, B, plain_router
 from tests.support import SMALL, assert_close, train
+from tests.training.by_hand import batch_of, run_step
 
 
 def metrics_of(counts, biases=None):
     counts = torch.tensor(counts)
     zeros = torch.zeros(len(counts))
-    totals = health.StepTotals(None, zeros, zeros, zeros, counts, None, None)
-    return health.routing_metrics(totals, torch.tensor(biases or counts.tolist()).float(), range(1, len(counts) + 1))
+    totals = StepTotals({"aux_loss": zeros}, zeros, counts, None, None)
+    return routing_metrics(totals, torch.tensor(biases or counts.tolist()).float(), range(1, len(counts) + 1))
 
 
 def test_the_measures_by_hand():
@@ -40,11 +41,8 @@ def test_any_number_of_experts_gives_the_same_finite_keys(counts):
 
 
 def test_confidence_is_the_mean_top_score_of_real_tokens():
-    router, balance = plain_router(), compose().balance
-    tokens, mask = torch.tensor([[A, B, [0.0, 0.0], [9.0, 0.0]]]), torch.tensor([[True, True, True, False]])
-    stats = RoutingStats.stack([router(tokens, mask).stats])
-    batch = Batch(tokens, tokens, mask)
-    totals = accumulate_gradients(lambda _: (torch.zeros(()), stats), lambda _: None, [batch], balance)
+    batch = batch_of([A, B, [0.0, 0.0], [9.0, 0.0]], mask=torch.tensor([[True, True, True, False]]))
+    totals = run_step([plain_router()], [batch], lambda _: None)
     assert_close(totals.top_score, [(0.75 + 0.75 + 0.5) / 3])
 
 
@@ -76,15 +74,15 @@ COLLAPSED, EVEN = [50, 49, 1] + [0] * 13, [6] * 16
 )
 def test_a_lasting_collapse_gets_one_warning(monkeypatch, overrides, loads, warning):
     said = []
-    monkeypatch.setattr(health.log, "warning", said.append)
-    watch = health.CollapseWatch(compose(["moe.num_experts=16", "topk.k=2", *overrides.split()]))
+    monkeypatch.setattr(collapse.log, "warning", said.append)
+    watch = collapse.CollapseWatch(compose(["moe.num_experts=16", "topk.k=2", *overrides.split()]))
     for row, load in enumerate(loads, 1):
         watch.observe(10 * row, metrics_of([EVEN, load]))
     assert [warning in each for each in said] == ([True] if warning else [])
 
 
 def test_a_run_that_collapses_says_so(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(health, "_PATIENCE", 2)
+    monkeypatch.setattr(collapse, "_PATIENCE", 2)
     monkeypatch.setattr("moe.routing.gate.Gate.forward", lambda gate, hidden: 0 * hidden @ gate.weight.T)
     rows = train(tmp_path, "balance=none")
     assert rows[-1]["moe/dead_share"] == 0.5 and capsys.readouterr().out.count("Warning: Routing has collapsed") == 1

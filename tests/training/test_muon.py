@@ -8,16 +8,16 @@ from torch.distributed.tensor import DTensor
 
 from moe.commands.hydra_app import compose
 from moe.errors import UserError
-from moe.model.decoder import Decoder
-from moe.model.initialization import initialize
 from moe.parallel.dtensor import shard_offsets, to_local
 from moe.parallel.meshes import build_meshes
-from moe.parallel.sharding import shard_decoder
-from moe.runs.checkpoint import Progress, load_checkpoint, save_checkpoint, training_state
+from moe.runs.checkpoint import Progress, load_checkpoint, save_checkpoint
+from moe.runs.state import training_state
+from moe.training.building import materialize, outline_decoder
 from moe.training.optim.build import build_optimizer
 from tests.support import SMALL, assert_close, train, without_timing
 
-MUON = ["optim=muon", "optim.lr=0.1", "topk.k=2"]  # steps as large as the weights, so that neither hides the other
+# Steps as large as the weights, so that neither hides the other.
+MUON = ["optim=muon", "optim.lr=0.1", "topk.k=2", "trainer.precision=fp32"]
 
 
 def configure(*overrides):
@@ -25,22 +25,23 @@ def configure(*overrides):
 
 
 def build(config):
-    with torch.device("meta"):
-        model = Decoder(config, 50)
-    if config.layout.sharded:
-        shard_decoder(model, build_meshes(config.layout, "cpu"), config.parallel, torch.float32)
-    initialize(model.to_empty(device="cpu"), 0, 0.02)
-    return model, build_optimizer(model, config.optim)
+    model = outline_decoder(config, 50)
+    meshes = build_meshes(config.layout, "cpu") if config.layout.sharded else None
+    return model, build_optimizer(model, config.optim, materialize(model, config, torch.device("cpu"), meshes))
 
 
 def take_steps(model, optimizer, seeds):
     """With random gradients that are the same on every layout."""
     for seed in seeds:
-        grads = torch.nn.ParameterList(torch.empty_like(parameter) for parameter in model.parameters())
-        initialize(grads, seed, 1.0)
-        for parameter, grad in zip(model.parameters(), grads, strict=True):
-            parameter.grad = grad.detach()
+        generator = torch.Generator().manual_seed(seed)
+        for parameter in model.parameters():
+            whole, parameter.grad = torch.randn(parameter.shape, generator=generator), torch.empty_like(parameter)
+            to_local(parameter.grad).copy_(whole[place_of(parameter)])
         optimizer.step()
+
+
+def place_of(tensor):
+    return tuple(slice(at, at + size) for at, size in zip(shard_offsets(tensor), to_local(tensor).shape, strict=True))
 
 
 def by_svd(matrix):
@@ -83,8 +84,8 @@ def test_equals_svd_on_each_matrix_and_adamw_on_the_rest(family):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_equals_pytorchs_muon(dtype):
-    model, _ = build(configure())
-    optimizer = build_optimizer(model, configure().optim, dtype)
+    model, optimizer = build(configure())
+    optimizer.dtype = dtype
     ours = model.layers[0].mlp.up_proj.weight
     theirs = copy.deepcopy(ours)
     oracle = torch.optim.Muon([theirs], lr=0.1, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
@@ -107,9 +108,7 @@ def test_an_idle_expert_only_decays():
 
 def assert_same_shards(state, expected):
     for name, tensor in state.items():
-        shard = to_local(tensor)
-        place = tuple(slice(at, at + size) for at, size in zip(shard_offsets(tensor), shard.shape, strict=True))
-        assert_close({name: shard}, {name: expected[name][place]})
+        assert_close({name: to_local(tensor)}, {name: expected[name][place_of(tensor)]})
 
 
 def step_save_and_resume(single, sharded, resharded, folder):

@@ -4,26 +4,18 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe.config.balance import BalanceConfig
-from moe.data.stream import Batch
-from moe.model.loss import cross_entropy_sum
-from moe.routing.stats import RoutingStats
-from moe.training.objective import accumulate_gradients
+import moe
 from tests.routing.tokens import A, B, plain_router
 from tests.support import assert_close
+from tests.training.by_hand import batch_of, run_step
 
 
 def step(micro_batches, **balance):
-    """Each micro-batch is one sequence of router logits. There is no task loss."""
+    """Each micro-batch is one sequence of router logits."""
     router = plain_router()
-    batches = [Batch(torch.tensor([each]), None, torch.ones(1, len(each), dtype=torch.bool)) for each in micro_batches]
-
-    def forward(batch):
-        return torch.zeros(()), RoutingStats.stack([router(batch.inputs, batch.mask).stats])
-
-    totals = accumulate_gradients(forward, torch.Tensor.backward, batches, BalanceConfig(aux_coeff=1.0, **balance))
+    totals = run_step([router], [batch_of(each) for each in micro_batches], aux_coeff=1.0, **balance)
     router.update_bias(totals.counts[0], 0.001)
-    return totals.aux_loss.item(), router.gate.weight.grad, router.selection_bias
+    return totals.terms["aux_loss"].item(), router.gate.weight.grad, router.selection_bias
 
 
 def step_on_rank(by_rank, scope):
@@ -55,25 +47,43 @@ def test_the_bias_moves_once_from_the_counts_of_all_ranks(on_ranks):
         assert_close(bias, [0.001, -0.001])
 
 
-def test_the_loss_is_no_average_of_averages():
-    router = plain_router()
-
+@pytest.mark.parametrize("field", ["mask", "loss_mask"])
+def test_the_loss_is_no_average_of_averages(field):
     def batch(loss, tokens):
         right = torch.tensor(-loss).exp()
-        logits = torch.stack([right, 1 - right]).log().expand(1, 3, 2)
-        return Batch(logits, torch.zeros(1, 3, dtype=torch.long), torch.arange(3)[None] < tokens)
-
-    def forward(each):
-        return cross_entropy_sum(*each), RoutingStats.stack([router(each.inputs, each.mask).stats])
+        return batch_of(torch.stack([right, 1 - right]).log().expand(3, 2), **{field: torch.arange(3)[None] < tokens})
 
     objectives = []
-    totals = accumulate_gradients(forward, objectives.append, [batch(4.0, 1), batch(2.0, 3)], BalanceConfig())
-    assert_close([totals.loss, sum(objectives)], [2.5, 2.5])
+    totals = run_step([plain_router()], [batch(4.0, 1), batch(2.0, 3)], objectives.append, predicts=True)
+    assert_close([totals.terms["loss"], sum(objectives)], [2.5, 2.5])
+    assert totals.counts.sum() == (4 if field == "mask" else 6)  # a token outside the loss is routed all the same
 
 
-def test_the_objective_sums_over_layers():
-    router, objectives = plain_router(), []
-    layers = [router(torch.tensor([tokens]), torch.ones(1, 2, dtype=torch.bool)).stats for tokens in ([A, A], [B, B])]
-    batch, balance = Batch(None, None, torch.ones(1, 2)), BalanceConfig(aux_coeff=0.1, z_coeff=0.01)
-    accumulate_gradients(lambda _: (torch.zeros(()), RoutingStats.stack(layers)), objectives.append, [batch], balance)
-    assert_close(objectives[0], 0.1 * 2 * 1.5 + 0.01 * 2 * torch.tensor(4.0).log() ** 2)
+@pytest.mark.parametrize(("at", "factor"), [(1, 1), (10, 1), (15, 0.75), (30, 0), (99, 0)])
+def test_the_objective_sums_over_layers_with_the_steps_coefficients(at, factor):
+    mirrored, objectives = plain_router(), []
+    mirrored.gate.weight.data = mirrored.gate.weight.flip(0)
+    balance = {"aux_coeff": 0.1, "z_coeff": 0.01, "schedule": {"aux_coeff": [[10, 1], [30, 0]]}}
+    run_step([plain_router(), mirrored], [batch_of([A, A])], objectives.append, step=at, **balance)
+    assert_close(objectives[0], factor * 0.1 * 2 * 1.5 + 0.01 * 2 * torch.tensor(4.0).log() ** 2)
+
+
+def test_exact_counts_start_anew_with_each_step():
+    router, batches, balance = plain_router(), [batch_of([A, A]), batch_of([A, B])], {"aux_coeff": 1.0}
+    objectives = []
+    run_step([router], batches, objectives.append, steps_before=[[batch_of([B, B])] * 2], **balance)
+    assert_close(sum(objectives[2:]), 1.125)
+
+
+def test_a_registered_loss_is_a_mean_over_real_tokens(own_parts):
+    @moe.register_loss("surprise")
+    def surprise(routing):  # would be infinite at a weight of 0, and could not gather at a sentinel
+        return -(routing.weights * routing.scores.gather(1, routing.expert_ids)).log().sum(1)
+
+    router, batch = plain_router(), batch_of([A, [0.0, 0.0], B], mask=torch.tensor([[True, True, False]]))
+    totals = run_step([router], [batch], losses={"surprise": 0.5})
+    weight = torch.eye(2, requires_grad=True)
+    expected = -2 * (batch.inputs[0, :2] @ weight.T).log_softmax(-1)[:, 0].mean()
+    (0.5 * expected).backward()
+    assert_close(totals.terms["surprise"], expected[None])
+    assert_close(router.gate.weight.grad, weight.grad)

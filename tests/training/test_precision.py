@@ -1,4 +1,4 @@
-"""The one-GPU step: kept bf16 weights, gradients summed in place, our AdamW, and the CUDA graph."""
+"""The fast step: kept bf16 weights, gradients summed in place, our optimizers' kernels, and the CUDA graph."""
 
 import functools
 import json
@@ -24,35 +24,39 @@ def curves(rows):
     return {name: [row[name] for row in rows] for name in ("train/loss", "train/aux_loss", "train/grad_norm")}
 
 
-@pytest.mark.parametrize(("grad_dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 5e-3)], ids=str)
-def test_gradients_equal_autocasts(grad_dtype, tolerance):
-    model, batches = Decoder(compose(SMALL), 256), torch.randint(256, (3, 2, 16))
-    del model.embed_tokens.weight  # autocast would sum its rows in fp32, and we sum them in bf16
-    model.embed_tokens.weight = torch.randn(256, 32)
+def precision_of(*overrides):
+    return MixedPrecision(compose([*SMALL, "trainer.precision=bf16", *overrides]))
 
-    def gradients():
+
+@pytest.mark.parametrize(("sums", "tolerance"), [("fp32", 1e-6), ("bf16", 5e-3)])
+def test_gradients_equal_autocasts(sums, tolerance):
+    model, batches = Decoder(compose(SMALL), 256), torch.randint(256, (3, 2, 16))
+    model.embed_tokens.requires_grad_(False)  # autocast would sum its rows in fp32, and we sum them in bf16
+
+    def gradients(autocast):
         for tokens in batches:
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 logits = model(tokens).logits
             logits.float().square().mean().backward()
-        return {name: each.grad.clone() for name, each in masters.items()}
+        return {name: each.grad.clone() for name, each in masters.items() if each.grad is not None}
 
     masters = dict(model.named_parameters())
-    expected = gradients()
+    expected = gradients(autocast=True)
     model.zero_grad()
-    working = MixedPrecision(model, grad_dtype)
-    working.zero_gradients()
-    with working.installed():
-        assert_close(gradients(), expected, tolerance)
+    precision = precision_of(f"trainer.grad_precision={sums}")
+    precision.attach(model)
+    precision.zero_gradients()
+    with precision.installed():
+        assert_close(gradients(autocast=False), expected, tolerance)
     assert all(each is masters[name] for name, each in model.named_parameters())
 
 
 def test_the_copies_follow_loaded_weights():
-    model = torch.nn.Linear(4, 4)
-    working = MixedPrecision(model, torch.float32)
+    model, precision = torch.nn.Linear(4, 4), precision_of()
+    precision.attach(model)
     for state in (torch.nn.Linear(4, 4).state_dict() for _ in range(2)):
         model.load_state_dict(state)
-        with working.installed():
+        with precision.installed():
             assert torch.equal(model.weight, state["weight"].bfloat16())
 
 
@@ -84,8 +88,8 @@ def test_a_run_that_cannot_have_the_speed_ups_says_so(tmp_path, capsys):
 @pytest.mark.parametrize(("sequences", "size"), [(32, 2), (36, 4)])
 def test_more_than_eight_micro_batches_are_summed_in_fp32(sequences, size):
     config = compose(["recipe=glm45_2b", "trainer.accelerator=cuda", f"data.global_batch={sequences}"])
-    plan = make_plan(config, config.model.vocab_size)
-    assert plan.memory.parts["gradients"] == size * plan.params_total
+    plan, gates = make_plan(config, config.model.vocab_size), 11 * 160 * 1024
+    assert plan.memory.parts["gradients"] == size * (plan.params_total - gates) + 4 * gates
 
 
 @pytest.mark.gpu
@@ -98,6 +102,13 @@ def test_more_than_eight_micro_batches_are_summed_in_fp32(sequences, size):
         "moe=deepseek_v3 model.kv_rank=16 model.qk_norm=none model.qkv_bias=false model.kv_heads=null",
         "moe=gpt_oss",
         "balance=global_aux",
+        "balance=global_aux balance.global_counts=running +balance.schedule.aux_coeff=[[1,1000],[8,0]]",
+        "optim=muon",
+        "optim.freeze=[experts,embedding,router]",
+        "backend=grouped_mm",
+        "backend=sonicmoe",
+        "backend=sonicmoe optim=muon model.recompute=true",
+        "trainer.precision=fp32",
         "model.compile=true",
         "model.compile=true model.recompute=true",
     ],
@@ -112,8 +123,11 @@ def test_the_fastest_step_tracks_the_reference(tmp_path, overrides):
 
 
 @pytest.mark.gpu
-def test_neither_the_graph_nor_a_resume_changes_a_bit(tmp_path):
-    settings = [*GPU.split(), *FAST.split(), "optim.decay_steps=6", "trainer.val_every=3"]
+@pytest.mark.parametrize(
+    "overrides", ["", "optim=muon balance=global_aux +balance.schedule.aux_coeff=[[1,1000],[6,0]]"]
+)
+def test_neither_the_graph_nor_a_resume_changes_a_bit(tmp_path, overrides):
+    settings = [*GPU.split(), *FAST.split(), *overrides.split(), "optim.decay_steps=6", "trainer.val_every=3"]
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the others' backward uses atomics
         expected = train(tmp_path / "eager", *settings, "trainer.max_steps=6", "trainer.cuda_graph=false")
         train(tmp_path / "graph", *settings, "trainer.max_steps=3")

@@ -14,7 +14,6 @@ from moe.plan.plan import make_plan
 from moe.runs.checkpoint import TensorReader
 from moe.runs.paths import checkpoints_in
 from moe.training import module
-from moe.training.optim.build import learning_rate
 from tests.support import SMALL, assert_close, read_rows, train, without_timing
 
 METRICS = {"train/loss", "train/aux_loss", "train/z_loss", "train/grad_norm", "train/lr", "train/tokens"}
@@ -108,11 +107,6 @@ def test_mfu_is_the_share_of_the_peak_rate(tmp_path):
     assert_close(row["perf/mfu"], row["perf/tokens_per_s"] * flops / 0.5e12)
 
 
-def test_the_schedule():
-    config = compose(["optim.lr=1", "optim.warmup_steps=4", "trainer.max_steps=20", "optim.decay_steps=14"])
-    assert_close([learning_rate(step, config) for step in (1, 4, 9, 14, 20)], [0.25, 1, 0.55, 0.1, 0.1])
-
-
 @pytest.mark.parametrize(
     ("broken", "overrides", "logged"),
     [
@@ -128,20 +122,27 @@ def test_a_non_finite_step_reaches_neither_weights_nor_checkpoints(
     modules, forward = [], module.LanguageModel.forward
 
     def remember(self, *_):
-        if self.step == 2:  # on the CPU, where Lightning leaves the model
+        if self.global_step == 2:  # on the CPU, where Lightning leaves the model
             modules.append((self, [tensor.to("cpu", copy=True) for tensor in self.state_dict().values()]))
 
-    def poisoned(self, batch):
-        loss, stats = forward(self, batch)
-        if self.step == 2:
-            loss.register_hook(lambda grad: grad * (math.nan if broken == "train/grad_norm" else 1))
-            loss = loss + (math.inf if broken == "train/loss" else 0)
-        return loss, stats
+    def poisoned(self, batch, *options):
+        output = forward(self, batch, *options)
+        if self.global_step == 2 and broken == "train/loss":
+            return output._replace(logits=output.logits.scatter(-1, batch.targets[..., None], -math.inf))
+        if self.global_step == 2:
+            output.logits.register_hook(lambda grad: grad * math.nan)
+        return output
 
     monkeypatch.setattr(module.LanguageModel, "forward", poisoned)
     monkeypatch.setattr(module.LanguageModel, "on_train_batch_start", remember)
     with pytest.raises(SystemExit, match=f"diverged at step 3: {broken} is"):
-        train(tmp_path, "trainer.checkpoint_every=2", f"trainer.accelerator={device}", *overrides.split())
+        train(
+            tmp_path,
+            "trainer.checkpoint_every=2",
+            f"trainer.accelerator={device}",
+            "trainer.cuda_graph=false",
+            *overrides.split(),
+        )
     ((model, before),) = modules
     assert all(map(torch.equal, model.state_dict().values(), before))
     assert checkpoints_in(tmp_path)[-1].name == "step-00000002" and column(read_rows(tmp_path), "step") == logged
@@ -171,12 +172,14 @@ def test_a_gpu_run_tracks_the_cpu(tmp_path, overrides):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("override", ["trainer.cuda_graph=false", "trainer.cuda_graph=true", "optim=muon"])
+@pytest.mark.parametrize(
+    "override", ["trainer.cuda_graph=false", "trainer.cuda_graph=true", "optim=muon", "balance=global_aux"]
+)
 def test_steps_that_do_not_log_never_wait_for_the_gpu(tmp_path, monkeypatch, override):
     def arm(self, *_):
-        torch.cuda.set_sync_debug_mode("error" if self.step in (2, 3) else "default")
+        torch.cuda.set_sync_debug_mode("error" if self.global_step in (2, 3) else "default")
 
-    monkeypatch.setattr(module.LanguageModel, "on_train_batch_end", arm)
+    monkeypatch.setattr(module.LanguageModel, "on_train_batch_start", arm)
     sizes = ["model.hidden=64", "model.expert_width=32", "data.micro_batch=4", "trainer.max_steps=5", override]
     try:
         rows = train(tmp_path, *sizes, "trainer.accelerator=cuda", "backend=triton", "trainer.log_every=5")

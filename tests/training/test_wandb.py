@@ -3,7 +3,7 @@ import time
 import pytest
 import wandb
 
-from moe.training.callbacks import loggers
+from moe.training.callbacks import wandb_run
 from tests.support import train
 from tests.wandb_files import read_runs
 
@@ -42,7 +42,7 @@ def test_a_server_that_does_not_answer_does_not_stop_the_run(tmp_path, monkeypat
 def test_credentials_from_wandb_login(tmp_path, monkeypatch, machine, found):
     (tmp_path / "netrc").write_text(f"machine {machine}\n  login user\n  password {'0' * 40}\n")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert loggers._has_credentials() == found
+    assert wandb_run._has_credentials() == found
 
 
 def test_with_credentials_it_asks_for_an_online_run(tmp_path, monkeypatch):

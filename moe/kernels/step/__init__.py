@@ -1,1 +1,1 @@
-"""The kernels of a training step outside the MoE layer: the loss and the optimizer. Both modules import Triton."""
+"""The kernels of a training step outside the MoE layer: the loss and the optimizers. Every module imports Triton."""

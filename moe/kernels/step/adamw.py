@@ -13,7 +13,7 @@ _BLOCK = 1024
 
 
 def update(
-    weight: Tensor, copy: Tensor | None, grad: Tensor, mean: Tensor, square: Tensor, scalars: Tensor, group: Any
+    weight: Tensor, copy: Tensor, grad: Tensor, mean: Tensor, square: Tensor, scalars: Tensor, group: Any
 ) -> None:
     """`group` has torch.optim.AdamW's settings. The fp32 `scalars` [4] are on the device, so that the host need not
     know them: whether to skip the step, the gradient's divisor, and the two moments' bias corrections.
@@ -55,5 +55,4 @@ def _update(
         tl.store(means + places, mean, inside)
         tl.store(squares + places, square, inside)
         tl.store(weights + places, weight, inside)
-        if copies is not None:
-            tl.store(copies + places, weight, inside)
+        tl.store(copies + places, weight, inside)

@@ -1,4 +1,4 @@
-"""Ascend NPUs: finding them, Lightning's accelerator for them, and settling the options of `backend=npu`."""
+"""Ascend NPUs: finding them, Lightning's accelerator for them, and resolving the options of `backend=npu`."""
 
 import importlib.util
 import logging

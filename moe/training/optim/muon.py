@@ -5,7 +5,7 @@ Shapes: M matrices of R rows and C columns, whose rows are divided among N ranks
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,106 +13,105 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim.adamw import adamw
 
-from moe.config.optim import OptimConfig
+from moe.kernels.policy import PLAIN, KernelPolicy
 from moe.parallel.dtensor import to_local
+from moe.registry import register_optimizer
+from moe.training.optim.adamw import AdamW
 
 # Keller Jordan's quintic. It leaves singular values near 1, not at 1, in exchange for lifting small ones quickly.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+# Small parameters of one shape are iterated together, up to this many elements, so that each product fills a GPU.
+_BATCH_ELEMENTS = 2**26
 
 
-def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
+def orthogonalize(matrices: Tensor, steps: int, kernels: KernelPolicy = PLAIN) -> Tensor:
     """[M, R, C] -> the same singular vectors with singular values near 1, by Newton-Schulz iteration."""
-    if matrices.shape[1] > matrices.shape[2]:  # the Gram matrix of the shorter side is cheaper
-        return orthogonalize(matrices.mT, steps).mT
-    a, b, c = _QUINTIC
     # Row by row, because a CPU adds up a long fp32 vector with an error that the iteration would magnify.
     norms = matrices.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
     matrices = matrices / norms.clamp(min=1e-7)
+    iterate = _iterate_fused if kernels.products(matrices) else _iterate_plainly
+    tall = matrices.shape[1] > matrices.shape[2]  # the Gram matrix of the shorter side is cheaper
+    wide = matrices.mT if tall else matrices
     for _ in range(steps):
-        gram = matrices @ matrices.mT
-        matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a)
-    return matrices
+        wide = iterate(wide)
+    return wide.mT if tall else wide
 
 
-class Muon(torch.optim.Optimizer):
-    """A group's `parts` is how many matrices each of its parameters stacks along the rows. With None, it takes AdamW.
+def _iterate_plainly(wide: Tensor) -> Tensor:
+    (a, b, c), gram = _QUINTIC, wide @ wide.mT
+    return torch.baddbmm(wide, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), wide, beta=a)
 
-    `dtype` is that of the iteration and its messages. Every rank steps together.
-    """
 
-    def __init__(self, groups: list[dict[str, Any]], config: OptimConfig, dtype: torch.dtype) -> None:
-        super().__init__(groups, {"lr": config.lr, "weight_decay": config.weight_decay, "parts": None})
-        self.config, self.dtype = config, dtype
-        self.grad_scale: Tensor | None = None  # these two as fused AdamW takes them; see `guard_within_step`
-        self.found_inf: Tensor | None = None
+def _iterate_fused(wide: Tensor) -> Tensor:
+    """The result lies in memory as the input does, so that a tall matrix is never transposed."""
+    from moe.kernels.step.muon import symmetric_product
 
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        for group in self.param_groups:
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if group["parts"] is None:
-                self._adamw(parameters, group)
-            else:
-                for batch in _batches(parameters):
-                    self._muon(batch, group)
-        return loss
+    polynomial = symmetric_product(symmetric_product(wide), _QUINTIC)
+    return polynomial @ wide if wide.is_contiguous() else (wide.mT @ polynomial).mT
 
-    def _muon(self, batch: list[Tensor], group: dict[str, Any]) -> None:
+
+def takes_muon(role: str, matrices: int) -> bool:
+    return matrices > 0 and role not in ("embedding", "head", "router")
+
+
+@register_optimizer("muon", fused=True)
+class Muon(AdamW):
+    """The iteration and its messages are in `dtype`. Every rank steps together."""
+
+    def first_state(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        if takes_muon(group["role"], group["matrices"]):
+            return {"momentum": torch.zeros_like(weight)}
+        return super().first_state(weight, group)
+
+    def update(self, weights: Sequence[Any], group: dict[str, Any]) -> None:
+        if not takes_muon(group["role"], group["matrices"]):
+            super().update(weights, group)
+            return
+        for batch in _batches(weights):
+            self._update_batch(batch, group)
+
+    def _update_batch(self, batch: list[Tensor], group: dict[str, Any]) -> None:
         rows, columns = batch[0].shape[-2:]
-        part = (rows // group["parts"], columns)
+        part, steps = (rows // group["matrices"], columns), self.config.newton_schulz_steps
 
         def transform(whole: Tensor) -> Tensor:
-            return orthogonalize(whole.reshape(-1, *part), self.config.newton_schulz_steps).reshape(whole.shape)
+            return orthogonalize(whole.reshape(-1, *part), steps, self.kernels).reshape(whole.shape)
 
-        directions = torch.stack([self._nesterov(parameter).to(self.dtype) for parameter in batch])
+        first = to_local(batch[0])
+        directions = first.new_empty(len(batch), *first.shape, dtype=self.dtype)
+        for weight, direction in zip(batch, directions, strict=True):
+            self._fill_direction(direction, weight)
         shards, ranks = directions.flatten(0, -3), _row_ranks(batch[0])
         updates = transform(shards) if ranks is None else _on_whole_matrices(transform, shards, rows, ranks)
         # An orthogonal matrix has an RMS of 1 / sqrt(its longer side).
         step_size = group["lr"] * self.config.update_rms * math.sqrt(max(part))
-        decay = group["lr"] * group["weight_decay"]
-        if self.found_inf is not None:
-            decay = decay * (1 - self.found_inf)
-            updates.masked_fill_(self.found_inf.bool(), 0)
-        for parameter, update in zip(batch, updates.reshape(directions.shape), strict=True):
-            to_local(parameter).mul_(1 - decay).sub_(update, alpha=step_size)
+        for weight, update in zip(batch, updates.reshape(directions.shape), strict=True):
+            self._descend(weight, update, step_size, group["lr"] * group["weight_decay"])
 
-    def _nesterov(self, parameter: Any) -> Tensor:
-        state, beta = self.state[parameter], self.config.momentum
-        if not state:
-            state["momentum"] = torch.zeros_like(parameter)
-        grad = to_local(parameter.grad)
-        if self.grad_scale is not None:
-            grad.div_(self.grad_scale)
-        return grad.lerp(to_local(state["momentum"]).lerp_(grad, 1 - beta), beta)
+    def _fill_direction(self, direction: Tensor, weight: Any) -> None:
+        """Nesterov's."""
+        momentum, beta = to_local(self.state[weight]["momentum"]), self.config.momentum
+        if self.uses_kernels(weight):
+            from moe.kernels.step.muon import fill_direction
 
-    def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
-        states = [self.state[parameter] for parameter in parameters]
-        for parameter, state in zip(parameters, states, strict=True):
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-                state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(parameter), torch.zeros_like(parameter)
-        adamw(
-            params=[to_local(parameter) for parameter in parameters],
-            grads=[to_local(parameter.grad) for parameter in parameters],
-            exp_avgs=[to_local(state["exp_avg"]) for state in states],
-            exp_avg_sqs=[to_local(state["exp_avg_sq"]) for state in states],
-            max_exp_avg_sqs=[],
-            state_steps=[state["step"] for state in states],
-            fused=True,
-            grad_scale=self.grad_scale,
-            found_inf=self.found_inf,
-            amsgrad=False,
-            beta1=self.config.betas[0],
-            beta2=self.config.betas[1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=self.config.eps,
-            maximize=False,
-        )
+            fill_direction(direction, momentum, weight.grad, self.divisor, beta)
+            return
+        grad = to_local(weight.grad).float()
+        if self.divisor is not None:
+            grad.div_(self.divisor)
+        direction.copy_(grad.lerp(momentum.lerp_(grad, 1 - beta), beta))
+
+    def _descend(self, weight: Tensor, update: Tensor, step_size: float, decay: Any) -> None:
+        if self.uses_kernels(weight):
+            from moe.kernels.step.muon import descend
+
+            descend(weight, self.copies[weight], update, self.skip, step_size, decay)
+            return
+        if self.skip is not None:
+            decay = decay * (1 - self.skip)
+            update.masked_fill_(self.skip.bool(), 0)
+        to_local(weight).mul_(1 - decay).sub_(update, alpha=step_size)
 
 
 def _row_ranks(parameter: Tensor) -> dist.ProcessGroup | None:
@@ -124,14 +123,22 @@ def _row_ranks(parameter: Tensor) -> dist.ProcessGroup | None:
     return None
 
 
-def _batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Parameters of one shape, as many at a time as give about one matrix to each of the ranks that share them."""
+def batch_size(elements: int, on_cpu: bool) -> int:
+    """Of parameters whose matrices are whole. A CPU does better with one at a time, which stays in its cache."""
+    return 1 if on_cpu else max(1, _BATCH_ELEMENTS // max(elements, 1))
+
+
+def _batches(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Parameters of one shape. Where ranks share their rows, as many at a time as give about one matrix to each."""
     alike = defaultdict(list)
     for parameter in parameters:
         alike[parameter.shape].append(parameter)
     for same in alike.values():
         ranks = _row_ranks(same[0])
-        size = 1 if ranks is None else max(1, ranks.size() // math.prod(to_local(same[0]).shape[:-2]))
+        if ranks is None:
+            size = batch_size(to_local(same[0]).numel(), same[0].is_cpu)
+        else:
+            size = max(1, ranks.size() // math.prod(to_local(same[0]).shape[:-2]))
         yield from (same[start : start + size] for start in range(0, len(same), size))
 
 

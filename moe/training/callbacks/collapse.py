@@ -1,14 +1,14 @@
-"""Routing health: its metrics, and the warning when routing collapses. All of it runs on the host, on logged steps."""
+"""The warning when routing collapses."""
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
-from torch import Tensor
+from lightning import Trainer
 
 from moe.config.schema import Config
-from moe.routing.health import dead_share, load_entropy, max_violation
-from moe.training.objective import StepTotals
+from moe.training.internals import StepCallback
+from moe.training.metrics import of_layer
 
 log = logging.getLogger(__name__)
 
@@ -18,38 +18,18 @@ _COLLAPSED = 0.25
 _PATIENCE = 150
 
 
-class ExpertLoad(NamedTuple):
-    layers: list[int]  # the blocks' numbers, from 0
-    counts: list[list[int]]  # [L, E]
-
-
-def routing_metrics(totals: StepTotals, biases: Tensor, layers: Sequence[int]) -> dict[str, float]:
-    """Each measure's mean over the layers, and its value in each. `biases` is [L, E]."""
-    measures = {
-        "train/aux_loss": totals.aux_loss,
-        "moe/max_violation": max_violation(totals.counts),
-        "moe/dead_share": dead_share(totals.counts),
-        "moe/load_entropy": load_entropy(totals.counts),
-        "moe/router_confidence": totals.top_score,
-        "moe/bias_range": biases.amax(-1) - biases.amin(-1),
-    }
-    metrics = {name: values.mean().item() for name, values in measures.items()}
-    for name, values in measures.items():
-        metrics |= {_of_layer(name, layer): value for layer, value in zip(layers, values.tolist(), strict=True)}
-    return metrics
-
-
-def _of_layer(name: str, layer: int) -> str:
-    """wandb groups charts by what precedes the slash, so each measure gets a section."""
-    return f"{name.partition('/')[2]}/layer_{layer}"
-
-
-class CollapseWatch:
+class CollapseWatch(StepCallback):
     """Warns once, when some layer has sent nearly all tokens to the same few experts for a long time."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, history: Sequence[dict[str, Any]] = ()) -> None:
         self.config, self.warned = config, False
         self.since: dict[int, int] = {}  # collapsed layer -> the first step at which it was seen so
+        for row in history:  # so that a resume does not start the wait anew
+            self.observe(row["step"], row)
+
+    def on_step_end(self, trainer: Trainer, module: Any) -> None:
+        if module.metrics:
+            self.observe(trainer.global_step, module.metrics)
 
     def observe(self, step: int, metrics: dict[str, float]) -> None:
         config = self.config
@@ -58,7 +38,7 @@ class CollapseWatch:
         if self.warned or reachable == k:
             return
         # The number of evenly loaded experts that would give the same entropy.
-        used = {layer: experts ** metrics[_of_layer("moe/load_entropy", layer)] for layer in config.model.moe_layers}
+        used = {layer: experts ** metrics[of_layer("moe/load_entropy", layer)] for layer in config.model.moe_layers}
         collapsed = [layer for layer, count in used.items() if count < k + _COLLAPSED * (reachable - k)]
         self.since = {layer: self.since.get(layer, step) for layer in collapsed}
         if lasting := [layer for layer, first in self.since.items() if step - first >= _PATIENCE]:

@@ -1,0 +1,45 @@
+"""The one order in which a model is built: on the meta device, transformed, sharded, then initialised or loaded."""
+
+import torch
+
+from moe.config.schema import Config
+from moe.errors import require
+from moe.model.decoder import Decoder
+from moe.model.initialization import initialize
+from moe.model.roles import described_parameters
+from moe.model.weights import WeightSource, load_weights
+from moe.parallel.meshes import Meshes
+from moe.parallel.sharding import shard_decoder
+from moe.training.precision import MixedPrecision
+
+
+def outline_decoder(config: Config, vocab_size: int) -> Decoder:
+    """On the meta device, with every transform that changes which parameters it has or trains."""
+    with torch.device("meta"):
+        decoder = Decoder(config, vocab_size)
+    for each in described_parameters(decoder):
+        each.parameter.requires_grad_(each.role not in config.optim.freeze)
+    require(
+        any(parameter.requires_grad for parameter in decoder.parameters()),
+        f"optim.freeze={config.optim.freeze} leaves nothing to train. Remove a role.",
+    )
+    return decoder
+
+
+def materialize(
+    decoder: Decoder, config: Config, device: torch.device, meshes: Meshes | None, weights: WeightSource | None = None
+) -> MixedPrecision:
+    """Gives an outline its memory and its first weights."""
+    precision = MixedPrecision(config)
+    if config.model.compile:
+        for block in decoder.layers:
+            block.compile()  # in place, so that parameter names stay
+    if meshes is not None:
+        shard_decoder(decoder, meshes, config.parallel, precision.compute_dtype)
+    decoder.to_empty(device=device)
+    if weights is None:
+        initialize(decoder, config.seed, config.model.init_std)
+    else:
+        load_weights(decoder, weights)
+    precision.attach(decoder)
+    return precision

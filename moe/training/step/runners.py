@@ -1,0 +1,87 @@
+"""Running an objective over a step's micro-batches. A runner knows none of its terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from moe.data.stream import Batch
+from moe.errors import UserError
+from moe.training.step.objective import Objective, StepTotals, Work
+from moe.training.step.terms import Sums
+
+
+class EagerStep:
+    def __call__(self, objective: Objective, step: int, micro_batches: Sequence[Batch]) -> StepTotals:
+        objective.begin(step, micro_batches, self.run)
+        return objective.totals([self.run(objective.differentiate, batch) for batch in micro_batches])
+
+    def run(self, work: Work, batch: Batch) -> Sums:
+        return work(batch)
+
+    def make_room(self) -> None:
+        """For other work on the device, such as validation."""
+
+
+@dataclass
+class _Recording:
+    batch: Batch  # where the graph reads its input
+    graph: torch.cuda.CUDAGraph | None = None
+    sums: Sums = field(default_factory=dict)  # where it writes its results
+
+
+class CudaGraphStep(EagerStep):
+    """Runs each kind of work once, records it the second time, and from then on launches that record.
+
+    The GPU then never waits for a micro-batch's many launches. The work may change only tensors that stay where they
+    are, and the memory that it uses stays set aside.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # the default stream cannot be recorded
+        self._recordings: dict[Work, _Recording] = {}
+
+    def run(self, work: Work, batch: Batch) -> Sums:
+        if work not in self._recordings:
+            self._recordings[work] = recording = _Recording(batch.map(torch.clone))
+            sums = self._warm_up(work, recording.batch)
+        else:
+            recording = self._recordings[work]
+            for fixed, given in zip(recording.batch, batch, strict=True):
+                if fixed is not None and given is not None:
+                    fixed.copy_(given)
+            (recording.graph or self._record(work, recording)).replay()
+            sums = recording.sums
+        return {name: tensor.clone() for name, tensor in sums.items()}  # at once, since the graphs share their memory
+
+    def make_room(self) -> None:
+        """Recording anew takes as long as many steps of a small model, so it is done only where memory is short."""
+        if torch.cuda.mem_get_info(self._device)[0] < torch.cuda.memory_reserved(self._device):
+            for recording in self._recordings.values():
+                recording.graph, recording.sums = None, {}
+
+    def _warm_up(self, work: Work, batch: Batch) -> Sums:
+        """Compiling and tuning wait for the GPU, and so cannot be recorded."""
+        main = torch.cuda.current_stream()
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            sums = work(batch)
+        main.wait_stream(self._stream)
+        return sums
+
+    def _record(self, work: Work, recording: _Recording) -> torch.cuda.CUDAGraph:
+        pool = next((other.graph.pool() for other in self._recordings.values() if other.graph), None)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, pool=pool, stream=self._stream):
+                recording.sums = work(recording.batch)
+        except RuntimeError as error:
+            if "captur" not in str(error):
+                raise
+            raise UserError(
+                f"A micro-batch cannot be recorded as a CUDA graph: {str(error).splitlines()[0]}\n"
+                "Something in it waits for the GPU, as `.item()` does. Set trainer.cuda_graph=false."
+            ) from error
+        recording.graph = graph
+        return graph
