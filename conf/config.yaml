@@ -1,5 +1,5 @@
-# Keys, with the values they have unless a group or a recipe sets them. Those of data, optim, trainer and logger are in
-# their folders. Later entries of `defaults` win over earlier ones, and the command line wins over all.
+# Keys, with the values they have unless a group or a recipe sets them. Those of data, optim and trainer are in their
+# folders. Later entries of `defaults` win over earlier ones; docs/configuration.md says how the command line does.
 defaults:
   - _self_
   - moe: glm45 # also picks the family's router, topk and balance
@@ -98,6 +98,14 @@ parallel:
   dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
   prefetch: true # gather the next block's weights while this one computes
   collectives: auto # auto (NCCL on GPUs, hccl on NPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
+
+logger:
+  name: none # wandb, csv, tensorboard, none, or a list of them
+  project: null # wandb's; null is $WANDB_PROJECT, or moe-recipes
+  entity: null # wandb's team; null is your default
+  run_name: null # null names the run after its overrides
+  tags: [] # to filter runs by in wandb
+  notes: null # a longer description of the run in wandb
 
 debug:
   profile_steps: null # trace so many steps, and print where their time goes

@@ -1,5 +1,6 @@
 """Importing the plug-ins that a user names. Nothing that is stored ever reaches this."""
 
+import argparse
 import importlib
 import importlib.util
 import sys
@@ -10,6 +11,12 @@ from pathlib import Path
 from moe.errors import UserError, require
 
 _files: dict[str, Path] = {}  # by the name of the module that each became
+
+
+def add_plugin_flag(parser: argparse.ArgumentParser) -> None:
+    """For a command that opens a model and takes no overrides."""
+    purpose = "a plug-in that registers a part which the model was trained with; may be repeated"
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE_OR_MODULE", help=purpose)
 
 
 def load_plugins(plugins: Iterable[str]) -> None:

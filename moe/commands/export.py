@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moe.errors import UserError, require
+from moe.plugins import add_plugin_flag, load_plugins
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +18,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("run", help="a run's folder, a checkpoint, a Hugging Face folder or a Hub id")
     parser.add_argument("out", type=Path, help="a new or empty folder")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as stored")
+    add_plugin_flag(parser)
     options = parser.parse_args(arguments)
+    load_plugins(options.plugin)
     out = options.out.expanduser().resolve()
     require(not out.exists() or (out.is_dir() and not any(out.iterdir())), f"{out} exists. Name a new or empty folder.")
 

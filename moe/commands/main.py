@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from moe import __version__
 from moe.errors import RankFailed, UserError
 from moe.training.launch.console import configure_console
 
@@ -21,9 +22,12 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if "--version" in (name, *rest):
+        print(f"moe-recipes {__version__}")
+        return
     if name not in COMMANDS:
         lines = [f"  {command:9}{purpose}" for command, purpose in COMMANDS.items()]
-        usage = "\n".join(["Usage: moe COMMAND ..., and moe COMMAND --help", *lines])
+        usage = "\n".join(["Usage: moe COMMAND ..., moe COMMAND --help, and moe --version", *lines])
         if name not in ("-h", "--help"):
             sys.exit(f"Error: moe has no command {name!r}.\n{usage}")
         print(usage)

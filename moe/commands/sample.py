@@ -7,10 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from moe.errors import UserError, require
+from moe.plugins import add_plugin_flag, load_plugins
 
 
 def main(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
+    load_plugins(options.plugin)
 
     # Imported late, so that `--help` does not wait for torch.
     from moe.data.tokenizer import load_tokenizer
@@ -59,6 +61,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help="0 is greedy; default: 0.8")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw among the K likeliest tokens; default: all")
     parser.add_argument("--seed", type=int, default=0, help="another gives another text; default: 0")
+    add_plugin_flag(parser)
     options = parser.parse_args(arguments)
     require(0 < options.tokens < 2**63, f"--tokens {options.tokens} must be from 1 to 2^63 - 1.")
     require(0 <= options.temperature < math.inf, f"--temperature {options.temperature} must be finite, and 0 or more.")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from moe.config.limits import require_within_limits
 from moe.errors import require, require_choice, require_positive
 
 
@@ -19,10 +20,13 @@ class DataConfig:
     max_val_tokens: int | None
 
     def __post_init__(self) -> None:
+        require_within_limits("data", self)
         require(
             self.path is None or (self.paths and all(self.paths)),
             f"data.path={self.path} must be a file, a folder, a glob, or a list of them: data.path=[a.txt,b.txt].",
         )
+        if self.path is not None:
+            self.path = self.paths if isinstance(self.path, list | tuple) else self.paths[0]  # as text
         require(self.tokenizer, "data.tokenizer is empty. Set it to bytes, a Hub name or a tokenizer.json.")
         require_choice("data.token_dtype", self.token_dtype, ("uint16", "uint32"))
         require_positive("data", self, "seq_len", "global_batch", "micro_batch", "max_val_tokens")

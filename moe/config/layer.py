@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
+from moe.config.limits import require_within_limits
 from moe.errors import require, require_choice, require_non_negative, require_positive
 from moe.registry import BACKENDS, SCORES, SELECTIONS
 
@@ -22,6 +23,7 @@ class MoEConfig:
     pad_to_capacity: bool = False
 
     def __post_init__(self) -> None:
+        require_within_limits("moe", self)
         require_positive("moe", self, "num_experts", "activation_limit", "capacity_factor")
         require_choice("moe.drop_by", self.drop_by, ("score", "position"))
         require(

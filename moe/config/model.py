@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
+from moe.config.limits import require_within_limits
 from moe.errors import require, require_choice, require_non_negative, require_positive
 
 
@@ -39,12 +40,19 @@ class ModelConfig:
     compile: bool = False
 
     def __post_init__(self) -> None:
+        require_within_limits("model", self)
         require_positive("model", self, "vocab_size", "hidden", "layers", "expert_width", "dense_width", "heads")
         require_positive("model", self, "kv_heads", "head_dim", "rotary_fraction", "rope_theta", "norm_eps", "init_std")
         require_non_negative("model", self, "dense_layers", "yarn_mscale", "yarn_mscale_all_dim")
         require_positive("model", self, "rotary_dim", "max_positions", "kv_rank", "q_rank", "value_dim")
         require_positive("model", self, "yarn_positions", "yarn_beta_fast", "yarn_beta_slow")
-        require(self.yarn_factor is None or self.yarn_factor >= 1, f"model.yarn_factor={self.yarn_factor} is below 1.")
+        if self.yarn_factor is not None:
+            require(self.yarn_factor >= 1, f"model.yarn_factor={self.yarn_factor} is below 1.")
+            require(
+                self.rope_theta > 1,  # YaRN divides by its logarithm
+                f"model.rope_theta={self.rope_theta} must be above 1 with model.yarn_factor={self.yarn_factor}. "
+                "10000 is usual.",
+            )
         if self.kv_rank is None:
             require(
                 not (self.q_rank or self.value_dim or self.rotary_interleaved),

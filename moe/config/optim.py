@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from moe.config.limits import require_within_limits
 from moe.errors import require, require_choice, require_non_negative, require_positive
 from moe.registry import OPTIMIZERS, SCHEDULES
 
@@ -30,6 +31,7 @@ class OptimConfig:
     update_rms: float = 0.2
 
     def __post_init__(self) -> None:
+        require_within_limits("optim", self)
         OPTIMIZERS.require(self.name)
         SCHEDULES.require(self.schedule)
         require_positive("optim", self, "cooldown_steps")

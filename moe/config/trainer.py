@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from moe.config.limits import require_within_limits
 from moe.errors import require, require_choice, require_positive
 
 # Lightning's words for the same things.
@@ -28,6 +30,7 @@ class TrainerConfig:
     cuda_graph: bool | str = "auto"
 
     def __post_init__(self) -> None:
+        require_within_limits("trainer", self)
         self.precision = _PRECISIONS.get(self.precision, self.precision)
         self.accelerator = _ACCELERATORS.get(self.accelerator, self.accelerator)
         require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
@@ -48,7 +51,7 @@ class TrainerConfig:
 
     @property
     def max_seconds(self) -> int | None:
-        """A bare number is seconds, which is also what YAML makes of an unquoted 12:00:00."""
+        """A bare number is seconds."""
         if not re.fullmatch(r"\d{1,9}(:[0-5]\d:[0-5]\d)?", text := self.max_time or ""):
             return None
         return sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
@@ -66,7 +69,7 @@ class TrainerConfig:
 
 @dataclass(kw_only=True)
 class LoggerConfig:
-    name: str
+    name: Any  # str | list[str], a union that OmegaConf's schemas cannot hold
     project: str | None = None
     entity: str | None = None
     run_name: str | None = None
@@ -74,12 +77,14 @@ class LoggerConfig:
     notes: str | None = None
 
     def __post_init__(self) -> None:
-        require_choice("logger.name", self.name, ("wandb", "csv", "tensorboard", "none"))
+        for name in self.names:
+            require_choice("logger.name", name, ("wandb", "csv", "tensorboard", "none"))
 
     @property
     def names(self) -> list[str]:
         """Where the rows go besides metrics.jsonl."""
-        return [] if self.name == "none" else [self.name]
+        given = self.name if isinstance(self.name, list) else [self.name]
+        return [name for name in dict.fromkeys(map(str, given)) if name != "none"]
 
 
 @dataclass(kw_only=True)

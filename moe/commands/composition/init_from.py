@@ -11,7 +11,7 @@ _THE_USERS = ("model.recompute", "model.compile", "moe.capacity_factor", "moe.dr
 
 
 def adopt_architecture(
-    config: dict[str, Any], overrides: Sequence[str], recompose: Callable[[list[str]], dict[str, Any]]
+    config: dict[str, Any], overrides: Sequence[str], with_family: Callable[[str], dict[str, Any]]
 ) -> None:
     """Gives `config` the stored model's architecture, and its tokenizer unless another was chosen."""
     from moe.hub.reading import HubModel  # late, so that other configs do not wait for torch
@@ -21,7 +21,7 @@ def adopt_architecture(
     typed = {override.partition("=")[0].lstrip("+") for override in overrides}
     if isinstance(stored, HubModel) and "moe" not in typed:
         # The default family's balance could train a selection bias that this family cannot be exported with.
-        config["balance"] = recompose([f"moe={stored.family.preset}", *overrides])["balance"]
+        config["balance"] = with_family(stored.family.preset)["balance"]
     if stored.tokenizer and config["data"]["tokenizer"] == "bytes" and "data.tokenizer" not in typed:
         config["data"]["tokenizer"] = stored.tokenizer
 
