@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import math
-import shlex
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ __all__ = ["ROOT", "compose", "run_hydra", "to_config"]
 
 def run_hydra(task: Task, arguments: Sequence[str]) -> None:
     """Calls `task` once, or for each job of a sweep, unless a flag asks for something to be printed."""
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra puts a line of its own before the error of a job
     options = flag_parser().parse_intermixed_args(arguments)
     require(options.cfg or options.help or not options.resolve, "--resolve needs --cfg, as in --cfg all --resolve.")
     with _opened(options) as app:
@@ -72,7 +73,7 @@ def _compose_lone(app: App, overrides: Sequence[str]) -> DictConfig:
 
 
 def _first_job(axes: dict[str, list[str]]) -> list[str]:
-    swept = shlex.join(f"{key}={','.join(values)}" for key, values in axes.items() if len(values) > 1)
+    swept = " ".join(f"{key}={','.join(values)}" for key, values in axes.items() if len(values) > 1)
     if swept:
         jobs = math.prod(map(len, axes.values()))
         print_remark(f"The first of {jobs} jobs over {swept}. Type one value for each to see another.")

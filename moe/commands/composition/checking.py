@@ -5,7 +5,7 @@ from typing import Any, get_args, get_origin
 
 from omegaconf import MISSING, DictConfig, OmegaConf
 
-from moe.commands.composition.errors import explained, wrong_shape
+from moe.commands.composition.errors import explained_composition, wrong_shape
 from moe.commands.composition.init_from import adopt_architecture
 from moe.commands.composition.internals import compose_again
 from moe.commands.composition.keys import NAME_LISTS, SECTIONS, TYPES
@@ -42,7 +42,7 @@ def to_values(composed: DictConfig) -> dict[str, Any]:
     automatic = given.get("trainer", {}).get("devices") == "auto"
     if automatic:
         given["trainer"]["devices"] = 1  # the schema has a number there
-    with explained():
+    with explained_composition():
         values: Any = OmegaConf.to_container(OmegaConf.merge(OmegaConf.structured(Config), given), resolve=True)
     if automatic:
         values["trainer"]["devices"] = "auto"
@@ -78,4 +78,5 @@ def _count_ranks(trainer: dict[str, Any]) -> None:
     if trainer["devices"] == "auto":
         from moe.training.launch.devices import count_devices  # late, so that other configs do not wait for torch
 
-        trainer["devices"] = count_devices(TrainerConfig(**trainer | {"devices": 1}).accelerator)
+        trainer["devices"] = 1  # until the rest is checked, and `gpu` has become `cuda`
+        trainer["devices"] = count_devices(TrainerConfig(**trainer).accelerator)

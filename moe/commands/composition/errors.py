@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from moe.commands.composition.keys import TYPES
+from moe.commands.composition.keys import SECTIONS, TYPES
 from moe.errors import UserError
 
 # A plug-in registers a name, and adds no option to the group.
@@ -42,6 +42,8 @@ def explained_composition() -> Iterator[None]:
     try:
         with explained():
             yield
+    except OverflowError as error:
+        raise UserError("A whole number in the config has hundreds of digits. Lower it.") from error
     except RecursionError:
         raise UserError(
             "A recipe or an option includes itself, or is nested too deeply. A file of yours hides the built-in one "
@@ -60,8 +62,8 @@ def _explain(error: BaseException) -> str:
         own = f"\nIf it is your own, from a plug-in, type {_FOR_A_PLUGIN[group]}." if group in _FOR_A_PLUGIN else ""
         return f"{group}={option} is unknown. Choose one of: {', '.join(error.options)}.{own.format(option)}"
     if isinstance(error, MissingConfigException):
-        return f"{first_line} Check its name, and that --config-dir names the folder above its group's."
-    if (typed := re.match(r"Could not override '([^']+)'", first_line)) and typed[1] not in TYPES:
+        return first_line  # the rest is the search path
+    if typed := re.match(r"Could not override '([^']+)'", first_line):
         return _not_set(typed[1])
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return unknown_key(str(error.full_key))
@@ -80,7 +82,7 @@ def _explain(error: BaseException) -> str:
 def _not_set(key: str) -> str:
     if key.startswith("callbacks."):
         return f"{key} is not set yet. Choose that callback with callbacks=NAME, or add the key with a plus: +{key}=..."
-    if key.rpartition(".")[0] in _EXAMPLES:
+    if key in TYPES or key.rpartition(".")[0] in _EXAMPLES:
         return f"{key} is not set yet, so it needs a plus: +{key}=..."
     return unknown_key(key)
 
@@ -95,4 +97,5 @@ def wrong_shape(key: str, value: object) -> str:
     """For one value where several belong, or the reverse."""
     if key in _EXAMPLES:
         return f"{key}={value} must be names with a value each, as in {_EXAMPLES[key]}."
-    return f"{key}={value} has the wrong form. `moe train --cfg job` shows an example."
+    form = "a list of plain values, as in [a,b]" if key not in SECTIONS else f"set key by key, as in {key}.KEY=VALUE"
+    return f"{key}={value} must be {form}."

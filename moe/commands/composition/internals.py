@@ -106,7 +106,7 @@ class App:
         if options.config_dir is not None:
             folder = Path(options.config_dir).expanduser().resolve()
             require(folder.is_dir(), f"--config-dir {folder} is no folder. Name the one that holds your recipe/.")
-            search_path.prepend("command-line", f"file://{folder}", anchor="schema")  # type: ignore[arg-type]
+            search_path.prepend("command-line", f"file://{folder}", anchor="schema")
         self.options, self.loader = options, Loader(search_path)
         self._name = options.config_name or "config"
         self._hydra = Hydra("train", self.loader)

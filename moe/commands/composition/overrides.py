@@ -16,6 +16,7 @@ from moe.config.limits import MOST_JOBS
 from moe.errors import require
 
 _PATH_KEYS = ("data.path", "data.tokenizer", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+_UNREADABLE = object()
 _GROUPS = {*SECTIONS, "recipe", "callbacks"}
 # One entry of a list or a sweep: quoted, or up to the next comma or bracket.
 _ENTRY = re.compile(r"""\s*'(?:\\.|[^'\\])*'|\s*"(?:\\.|[^"\\])*"|(?:\\.|\$\{.*?\}+|[^,\[\]()])+""")
@@ -29,6 +30,8 @@ def with_names_quoted(override: str, in_sweep: bool = False) -> str:
         return override
     if key in _PATH_KEYS:
         value = os.path.expanduser(value)  # noqa: PTH111 - a Path would also normalise a glob or a Hub id
+    if in_sweep and (choice := re.fullmatch(r"choice\((.*)\)", value)):
+        value = choice[1]  # the same sweep; the function would drop the quotes
 
     def quote_entry(match: re.Match[str]) -> str:
         entry = match[0].strip()
@@ -37,14 +40,10 @@ def with_names_quoted(override: str, in_sweep: bool = False) -> str:
         survives = isinstance(read, str | None) or (key in TEXT_KEYS and type(read) is int and str(read) == entry)
         return match[0] if survives or value.startswith("(", match.end()) else _quoted(entry)
 
-    has_entries = in_sweep or value.startswith(("[", "'", '"')) or _read(value) is not _UNREADABLE
-    quoted = _ENTRY.sub(quote_entry, value)
-    if not has_entries or (_read(quoted) is _UNREADABLE and not value.startswith(("[", "'", '"'))):
-        quoted = _quoted(value)
-    return f"{typed_key}={quoted}"
-
-
-_UNREADABLE = object()
+    by_entry = _ENTRY.sub(quote_entry, value)
+    # Outside a sweep, the commas in a name that Hydra cannot read are part of it.
+    is_one_name = not value.startswith(("[", "'", '"')) and _read(by_entry if in_sweep else value) is _UNREADABLE
+    return f"{typed_key}={_quoted(value) if is_one_name else by_entry}"
 
 
 def _read(value: str) -> object:
@@ -78,5 +77,7 @@ def sweep_axes(overrides: Sequence[str], loader: ConfigLoader) -> dict[str, list
 
 def _count(override: Override) -> int:
     sweep = override.value()
-    values = sweep.range() if isinstance(sweep, RangeSweep) else override.sweep_iterator()  # a shuffle would list it
-    return sum(1 for _ in itertools.islice(values, MOST_JOBS + 1))
+    if not isinstance(sweep, RangeSweep):
+        return len(list(override.sweep_iterator()))
+    require(sweep.step, f"{override.input_line} has a step of 0. Write range(START,STOP,STEP) with another.")
+    return sum(1 for _ in itertools.islice(sweep.range(), MOST_JOBS + 1))
