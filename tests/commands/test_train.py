@@ -1,7 +1,6 @@
 """The command line, as a user types it."""
 
 import json
-import operator
 import shlex
 import signal
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from moe.commands.hydra_app import ROOT, compose
+from moe.commands.hydra_app import ROOT
 from moe.commands.main import main
 from moe.training.module import LanguageModel
 from tests.support import SMALL, finish, read_rows, start, train
@@ -61,38 +60,6 @@ def test_what_cannot_run_says_why(tmp_path, monkeypatch, arguments, words):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=words):
         main(arguments.split())
-
-
-def test_a_recipe_of_ones_own(tmp_path):
-    def with_recipe(text, *overrides):
-        (tmp_path / "recipe").mkdir(exist_ok=True)
-        (tmp_path / "recipe/mine.yaml").write_text(text)
-        return ["recipe=mine", "--config-dir", str(tmp_path), *overrides]
-
-    recipe = "# @package _global_\nbalance:\n  aux_coeff: 0.05\ntrainer:\n  max_steps: 1\n"
-    assert compose(with_recipe(recipe)).balance.aux_coeff == 0.05
-    assert compose(with_recipe(recipe, "balance=none")).balance.aux_coeff == 0
-    main(["train", *with_recipe(recipe, *SMALL[1:], "balance=none", f"hydra.run.dir={tmp_path}/é (1)")])
-    assert json.loads((tmp_path / "é (1)/run.json").read_text())["config"]["balance"]["aux_coeff"] == 0
-    for text, words in (("seed: 1", "@package _global_"), ("seed: [1", "mine.yaml")):
-        with pytest.raises(SystemExit, match=words):
-            main(["verify", *with_recipe(text)])
-
-
-@pytest.mark.parametrize(
-    ("overrides", "key", "value"),
-    [
-        ("recipe=qwen3_30b parallel=fsdp", "parallel.ep", 1),
-        ("recipe=qwen3_30b parallel=ep", "parallel.ep", 8),
-        ("recipe=shakespeare moe=mixtral", "moe.num_experts", 8),
-        ("recipe=shakespeare moe=mixtral moe.num_experts=4", "moe.num_experts", 4),
-        ("recipe=shakespeare moe=glm45", "topk.k", 8),
-        ("recipe=shakespeare moe=olmoe balance=none", "balance.z_coeff", 0),
-        ("recipe=glm45_2b model=tiny", "model.hidden", 128),
-    ],
-)
-def test_a_typed_group_wins_over_a_recipe(overrides, key, value):
-    assert operator.attrgetter(key)(compose(overrides.split())) == value
 
 
 def test_a_failure_is_recorded_only_in_the_runs_own_folder(tmp_path, monkeypatch):

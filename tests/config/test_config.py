@@ -1,3 +1,4 @@
+import re
 from dataclasses import MISSING, asdict, fields, is_dataclass
 
 import pytest
@@ -5,6 +6,7 @@ from omegaconf import OmegaConf
 
 from moe.commands.hydra_app import ROOT, compose
 from moe.config.layout import Layout
+from moe.config.limits import LIMITS
 from moe.config.schema import Config
 from moe.errors import UserError
 
@@ -105,9 +107,38 @@ def test_layouts(overrides, layout):
         ("moe.capacity_factor=0", "moe.capacity_factor=0"),
         ("backend.permute_fusion=yes", "Choose one of: auto, true, false"),
         ("seed=-1", "seed=-1"),
+        ("model.layers=1000000000", "model.layers=1000000000 is above the limit of 1,024"),
+        ("model.hidden=1000000000", "model.hidden=1000000000 is above the limit of 262,144"),
+        ("model.rope_theta=1 model.yarn_factor=2", "model.rope_theta=1.0 must be above 1"),
+        pytest.param(f"optim.lr={10**400}", "hundreds of digits", id="huge"),
+        ("backend=mine", "type backend.name=mine"),
+        ("router=mine", "type router.score=mine"),
+        ("optim=mine", "type optim.name=mine"),
+        ("logger=[csv,wand]", "logger=wand is unknown. Choose one of: csv"),
+        ("logger.name=[csv,wand]", "logger.name=wand is unknown"),
+        ("optim.momentum=0.9", "needs a plus: +optim.momentum="),
+        ("optim.lr_scale.router=0.1", "needs a plus: +optim.lr_scale.router="),
+        ("+optim.lr_scale.routers=0.1", "Choose one of: embedding"),
+        ("optim.freeze=[[router]]", "must be a list of plain values"),
+        ("optim.betas=0.9", "optim.betas=0.9 must be a list"),
+        ("balance.losses=0.1", "as in +balance.losses.NAME=0.01"),
+        ("+balance.losses.mine=0.1", "add plugins=[FILE]"),
+        ("+balance.schedule.bias_rate=[900,1]", "must be pairs of a step and a factor"),
+        ("callbacks.early_stopping.patience=5", "Choose that callback with callbacks=NAME"),
+        ("+callbacks.mine.patience=5", "Add +callbacks.mine._target_="),
+        ("trainer.max_time=1:30", "HH:MM:SS"),
+        ("plugins=missing.py", "missing.py does not load"),
     ],
 )
 def test_mistakes_name_the_key(overrides, words):
     with pytest.raises(UserError) as error:
         compose(overrides.split())
     assert words in str(error.value) and len(str(error.value).splitlines()) <= 3
+
+
+@pytest.mark.parametrize("key", LIMITS)
+def test_every_limit_is_enforced_and_documented(key):
+    with pytest.raises(UserError, match=f"{key}=.* is above the limit"):
+        compose([f"++{key}={LIMITS[key] + 1}"])
+    (row,) = re.findall(rf"^\| ([\d,]+) \|.*`{key}`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    assert row == f"{LIMITS[key]:,}"
