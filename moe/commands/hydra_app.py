@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,6 @@ __all__ = ["ROOT", "compose", "run_hydra", "to_config"]
 
 def run_hydra(task: Task, arguments: Sequence[str]) -> None:
     """Calls `task` once, or for each job of a sweep, unless a flag asks for something to be printed."""
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra puts a line of its own before the error of a job
     options = flag_parser().parse_intermixed_args(arguments)
     require(options.cfg or options.help or not options.resolve, "--resolve needs --cfg, as in --cfg all --resolve.")
     with _opened(options) as app:

@@ -139,7 +139,8 @@ class App:
         elif options.cfg in ("hydra", "all"):
             self._hydra.show_cfg(self._name, options.overrides, options.cfg, options.package, options.resolve)
         elif options.shell_completion:
-            self._hydra.shell_completion(self._name, options.overrides)
+            with _any_help_allowed():  # it builds the parser again
+                self._hydra.shell_completion(self._name, options.overrides)
         elif options.info:
             self._hydra.show_info(options.info, self._name, options.overrides)
         else:
@@ -148,9 +149,13 @@ class App:
 
 
 def flag_parser() -> argparse.ArgumentParser:
-    # From Python 3.14 argparse insists that a flag's help is a string, and one of Hydra's is not.
-    with mock.patch.object(argparse.ArgumentParser, "_check_help", create=True):
+    with _any_help_allowed():
         return get_args_parser()
+
+
+def _any_help_allowed() -> contextlib.AbstractContextManager[Any]:
+    """From Python 3.14 argparse insists that a flag's help is a string, and one of Hydra's is not."""
+    return mock.patch.object(argparse.ArgumentParser, "_check_help", create=True)
 
 
 def compose_again(overrides: Sequence[str], implied: Sequence[str]) -> DictConfig:
