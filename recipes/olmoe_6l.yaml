@@ -17,4 +17,4 @@ optim:
 trainer:
   max_steps: 2000
   checkpoint_every: 1000
-  grad_precision: bf16
+  grad_precision: auto

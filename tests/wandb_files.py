@@ -15,6 +15,8 @@ class OfflineRun:
     id: str = ""
     name: str = ""
     group: str = ""
+    notes: str = ""
+    tags: tuple = ()
     config: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
     exit_code: int | None = None
@@ -32,6 +34,7 @@ def _read_run(file):
     for record in _records(file.read_bytes()):
         if record.HasField("run"):
             run.id, run.name, run.group = record.run.run_id, record.run.display_name, record.run.run_group
+            run.notes, run.tags = record.run.notes, tuple(record.run.tags)
             run.config = _values(record.run.config.update)
         elif record.HasField("history"):
             run.history.append(_values(record.history.item))

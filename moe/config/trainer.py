@@ -34,7 +34,7 @@ class TrainerConfig:
         self.precision = _PRECISIONS.get(self.precision, self.precision)
         self.accelerator = _ACCELERATORS.get(self.accelerator, self.accelerator)
         require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
-        require_choice("trainer.grad_precision", self.grad_precision, ("fp32", "bf16"))
+        require_choice("trainer.grad_precision", self.grad_precision, ("auto", "fp32", "bf16"))
         require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "gpu", "npu"))
         if not isinstance(self.cuda_graph, bool):
             require(self.cuda_graph == "auto", f"trainer.cuda_graph={self.cuda_graph} must be auto, true or false.")

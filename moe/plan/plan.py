@@ -14,7 +14,7 @@ from moe.plan.memory import Memory, peak_memory
 from moe.training.building import outline_decoder
 from moe.training.launch.devices import present_accelerator
 from moe.training.precision import DTYPES
-from moe.training.resolve import bf16_sums_unsupported_reason
+from moe.training.resolve import resolve_sums
 
 GIB = 2**30
 _DEFAULT_MEMORY = 80 * GIB
@@ -115,8 +115,4 @@ def _assume_hardware(config: Config) -> Config:
     if backend == "auto":
         backend = _AUTO_BACKENDS.get((accelerator, trainer.precision), "grouped_mm")
     config = replace(config, trainer=trainer, backend=replace(config.backend, name=backend))
-    return (
-        replace(config, trainer=replace(trainer, grad_precision="fp32"))
-        if bf16_sums_unsupported_reason(config)
-        else config
-    )
+    return replace(config, trainer=replace(trainer, grad_precision=resolve_sums(config)))

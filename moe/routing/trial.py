@@ -11,6 +11,9 @@ from moe.routing.choice import TokenRouting, choose, weigh
 
 def try_parts(config: Config, device: torch.device) -> None:
     router, topk, balance, experts = config.router, config.topk, config.balance, config.moe.num_experts
+    chosen = [(SCORES, router.score), (SELECTIONS, topk.selection), (BIAS_RULES, balance.bias_rule)]
+    if not balance.losses and all(name in parts.built_in for parts, name in chosen):
+        return
     tokens = experts + topk.k + 1  # like no other size, so that a mixed-up axis shows
     logits = torch.randn(tokens, experts, generator=torch.Generator().manual_seed(0)).to(device)
 

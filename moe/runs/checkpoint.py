@@ -42,6 +42,7 @@ class Progress:
     data_fingerprint: str
     wandb_id: str
     schedule: dict[str, Any] | None = None  # the scheduler's state; version 1 has none
+    data: dict[str, Any] | None = None  # the data module's; version 1 has none
 
 
 def random_state(device: torch.device) -> dict[str, Tensor]:

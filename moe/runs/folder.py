@@ -7,12 +7,13 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
 from moe.atomic import discard_leftovers, rename, write_json, write_text
 from moe.errors import UserError, describe_error, require
+from moe.runs.expert_load import ExpertLoad
 from moe.runs.paths import checkpoints_in, step_of
 
 if TYPE_CHECKING:  # it imports torch, which `moe report` does without
@@ -20,11 +21,6 @@ if TYPE_CHECKING:  # it imports torch, which `moe report` does without
 
 FORMAT_VERSION = 1
 _ELSEWHERE = "another hydra.run.dir (in a sweep, hydra.sweep.dir)"
-
-
-class ExpertLoad(NamedTuple):
-    layers: list[int]  # the blocks' numbers, from 0
-    counts: list[list[int]]  # [L, E]
 
 
 class RunFolder:

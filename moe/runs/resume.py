@@ -15,19 +15,9 @@ from moe.runs.paths import checkpoints_in, is_checkpoint, step_of
 
 log = logging.getLogger(__name__)
 
-# What fixes the function that the weights compute, or the batch of each step.
-_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "data.", "optim.name")
-_FREE = (
-    "moe.pad_to_capacity",
-    "model.recompute",
-    "model.compile",
-    "data.path",
-    "data.tokenizer",
-    "data.text_field",
-    "data.token_dtype",
-    "data.micro_batch",
-    "data.max_val_tokens",
-)
+# What fixes the function that the weights compute. The data module answers for the batches.
+_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "optim.name")
+_FREE = ("moe.pad_to_capacity", "model.recompute", "model.compile")
 # These may change, but a forgotten override would do so silently.
 _TRAJECTORY = ("balance.", "optim.")
 _REPORTED = (*_TRAJECTORY, "trainer.max_steps", "trainer.max_time", "trainer.grad_precision", "plugins", "callbacks.")
@@ -46,7 +36,7 @@ class ResumePoint:
     def is_continued_by(self, config: Config) -> bool:
         """False for a branch: a run that leaves later checkpoints behind, or trains differently from here on."""
         whole = set(checkpoints_in(self.run_folder)) - set(self.damaged)
-        changed = any(key.startswith(_TRAJECTORY) for key in _changes(self, config))
+        changed = any(key.startswith(_TRAJECTORY) for key in changed_keys(self, config))
         return not changed and all(step_of(path) <= self.progress.step for path in whole)
 
 
@@ -65,23 +55,23 @@ def find_resume_point(resume: str, called: str = "resume=") -> ResumePoint:
     raise UserError(f"{called}{resume} {problem}. Name a run's folder, or one of its checkpoints/step-* folders.")
 
 
-def check_resumable(point: ResumePoint, config: Config, data_fingerprint: str) -> None:
-    changes = _changes(point, config)
+def check_resumable(point: ResumePoint, config: Config) -> None:
+    changes = changed_keys(point, config)
     refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
-    if data_fingerprint != point.progress.data_fingerprint:
-        then = point.progress.config["data"]["path"]
-        refused.append(f"data.path={_show(config.data.path)} (the checkpoint read other tokens, from {_show(then)})")
     require(
         not refused,
-        "\n  ".join([f"Cannot resume {point.path} with another model or other data:", *refused])
+        "\n  ".join([f"Cannot resume {point.path} with another model:", *refused])
         + "\nRepeat the run's overrides; its run.json lists them.",
     )
     require(
         point.progress.step <= config.trainer.max_steps,
         f"trainer.max_steps={config.trainer.max_steps} is below the checkpoint's {point.progress.step}. Raise it.",
     )
+
+
+def announce(point: ResumePoint, config: Config) -> None:
     log.info(f"Resuming {point.path} after step {point.progress.step}.")
-    for key, text in changes.items():
+    for key, text in changed_keys(point, config).items():
         if key.startswith(_REPORTED):
             log.info(f"Changed: {text}.")
 
@@ -91,7 +81,7 @@ def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> N
     then, now = point.progress.config["trainer"]["keep_checkpoints"], config.trainer.keep_checkpoints
     require(
         now is None or now >= (then or math.inf) or any("trainer.keep_checkpoints=" in each for each in overrides),
-        f"The run had trainer.keep_checkpoints={_show(then)}, and {now} would delete some of its checkpoints. "
+        f"The run had trainer.keep_checkpoints={show(then)}, and {now} would delete some of its checkpoints. "
         "Type the value that you want.",
     )
     kept_best = dotted_keys(point.progress.config)["trainer.keep_best"]
@@ -101,12 +91,12 @@ def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> N
     )
 
 
-def _changes(point: ResumePoint, config: Config) -> dict[str, str]:
+def changed_keys(point: ResumePoint, config: Config) -> dict[str, str]:
     then, now = dotted_keys(point.progress.config), dotted_keys(asdict(config))
     differing = (key for key in now | then if now.get(key) != then.get(key))
-    return {key: f"{key}={_show(now.get(key))} (the checkpoint has {_show(then.get(key))})" for key in differing}
+    return {key: f"{key}={show(now.get(key))} (the checkpoint has {show(then.get(key))})" for key in differing}
 
 
-def _show(value: Any) -> str:
+def show(value: Any) -> str:
     """As it is typed in an override."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

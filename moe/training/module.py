@@ -12,7 +12,7 @@ from moe.model.decoder import DecoderOutput
 from moe.model.weights import WeightSource
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
 from moe.routing.health import max_violation
-from moe.runs.folder import ExpertLoad
+from moe.runs.expert_load import ExpertLoad
 from moe.training.building import materialize, outline_decoder
 from moe.training.callbacks.stopper import Stop
 from moe.training.metrics import Speedometer, describe_step

@@ -29,16 +29,20 @@ def resolve(config: Config) -> Config:
     config = replace(config, backend=replace(config.backend, name=name))
     try_parts(config, workload.device)
 
-    if trainer.grad_precision == "bf16" and (why := bf16_sums_unsupported_reason(config)):
-        log.info(f"Summing gradients in fp32: trainer.grad_precision=bf16 {why}.")
-        trainer = replace(trainer, grad_precision="fp32")
+    if trainer.grad_precision != "fp32" and (why := _bf16_sums_unsupported_reason(config)):
+        log.info(f"Summing gradients in fp32: a sum in bf16 {why}.")
     if "router" in config.optim.freeze and config.balance.bias_rate:
         log.info("optim.freeze has the router, so its selection bias stays as it is too.")
-    trainer = replace(trainer, cuda_graph=_resolve_graph(config, workload))
+    trainer = replace(trainer, grad_precision=resolve_sums(config), cuda_graph=_resolve_graph(config, workload))
     return resolve_npu_options(replace(config, trainer=trainer), workload.device)
 
 
-def bf16_sums_unsupported_reason(config: Config) -> str | None:
+def resolve_sums(config: Config) -> str:
+    """`trainer.grad_precision`, once the device and the backend are known."""
+    return "fp32" if config.trainer.grad_precision == "fp32" or _bf16_sums_unsupported_reason(config) else "bf16"
+
+
+def _bf16_sums_unsupported_reason(config: Config) -> str | None:
     if (config.trainer.accelerator, config.trainer.precision) != ("cuda", "bf16") or config.layout.sharded:
         return "needs one unsharded GPU and trainer.precision=bf16"
     if BACKENDS[config.backend.name].oracle:

@@ -15,14 +15,12 @@ from lightning import Callback
 
 from moe import __version__
 from moe.config.schema import Config
-from moe.data.corpus import Corpus, load_corpus
-from moe.data.stream import TokenStream
 from moe.errors import require
 from moe.model.weights import WeightSource
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank
 from moe.runs.checkpoint import Progress
 from moe.runs.folder import RunFolder
-from moe.runs.resume import ResumePoint, check_pruning, check_resumable, find_resume_point
+from moe.runs.resume import ResumePoint, announce, check_pruning, check_resumable, find_resume_point
 from moe.runs.stored_model import open_model
 from moe.training.callbacks.checkpointer import Checkpointer
 from moe.training.callbacks.collapse import CollapseWatch
@@ -32,7 +30,7 @@ from moe.training.callbacks.reporter import Reporter
 from moe.training.callbacks.stopper import Stop, Stopper
 from moe.training.callbacks.user import build_callbacks
 from moe.training.callbacks.wandb_run import RunIdentity
-from moe.training.data import TokenData
+from moe.training.data import open_data
 from moe.training.launch.ranks import TERMINATED
 from moe.training.module import LanguageModel
 from moe.training.optim.learning_rate import LearningRate
@@ -66,13 +64,16 @@ def train(job: Job, config: Config, check: Callable[[Config], None] = lambda con
     check_loggers(config)
     user_callbacks = build_callbacks(config.callbacks)
     on_every_rank(lambda: check(config))
-    corpus = _load_checked_corpus(config)
     folder = RunFolder(on_first_rank(job.folder.resolve))  # under torchrun, each rank's Hydra has made up its own
-    point = _checked_resume_point(job, config, corpus, folder)
-    learning_rate = LearningRate.of(config) if point is None else LearningRate.of(config).continuing(point.progress)
-    module = LanguageModel(config, corpus.vocab_size, _first_weights(config) if point is None else None, learning_rate)
+    point = _checked_resume_point(job, config, folder)
+    data = open_data(config, point)
+    learning_rate = LearningRate.of(config)
+    if point is not None:
+        announce(point, config)
+        learning_rate = learning_rate.continuing(point.progress)
+    module = LanguageModel(config, data.vocab_size, _first_weights(config) if point is None else None, learning_rate)
     identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, config, point)), job.name, job.sweep)
-    progress = Progress(point.progress.step if point else 0, asdict(config), corpus.fingerprint, identity.id)
+    progress = Progress(point.progress.step if point else 0, asdict(config), data.fingerprint, identity.id)
 
     with contextlib.ExitStack() as stack:
         stack.callback(folder.close)
@@ -91,9 +92,9 @@ def train(job: Job, config: Config, check: Callable[[Config], None] = lambda con
             callbacks += [StepProfiler(config.debug, folder.path)] if config.debug.profile_steps else []
         trainer = build_trainer(config, callbacks, logger, progress.step)
         if progress.step < config.trainer.max_steps:
-            trainer.fit(module, datamodule=TokenData(TokenStream(corpus, config, rank(), progress.step)))
+            trainer.fit(module, datamodule=data)
 
-        step = trainer.global_step
+        step = max(trainer.global_step, progress.step)
         stop = Stop.NO if step == config.trainer.max_steps else module.stop or Stop.CALLBACK
         facts = {"params_total": total, "params_active": active, "backend": config.backend.name}
         on_first_rank(lambda: folder.write_summary(facts | _outcome(config, folder, stop)))
@@ -104,11 +105,11 @@ def train(job: Job, config: Config, check: Callable[[Config], None] = lambda con
     return folder.last_row.get("val/loss")
 
 
-def _checked_resume_point(job: Job, config: Config, corpus: Corpus, folder: RunFolder) -> ResumePoint | None:
+def _checked_resume_point(job: Job, config: Config, folder: RunFolder) -> ResumePoint | None:
     if config.resume is None:
         return None
     point = find_resume_point(config.resume)
-    check_resumable(point, config, corpus.fingerprint)
+    check_resumable(point, config)
     if point.run_folder == folder.path:
         check_pruning(point, config, job.overrides)
     else:
@@ -126,23 +127,6 @@ def _first_weights(config: Config) -> WeightSource | None:
     on_every_rank(weights.check)
     log.info(f"Starting from the weights of {config.init_from}.")
     return weights
-
-
-def _load_checked_corpus(config: Config) -> Corpus:
-    loaded: list[Corpus] = []
-    on_every_rank(lambda: loaded.append(load_corpus(config.data)))
-    corpus = loaded[0]
-    require(
-        len(set(gather_from_ranks(corpus.fingerprint))) == 1,
-        f"data.path={config.data.path} is not the same text on every node. Put one copy on a shared disk.",
-    )
-    require(
-        (config.model.vocab_size or corpus.vocab_size) >= corpus.vocab_size,
-        f"model.vocab_size={config.model.vocab_size} is below the tokenizer's {corpus.vocab_size}. Raise it.",
-    )
-    source = config.data.path or "Python's standard library, since data.path is not set"
-    log.info(f"Data: {len(corpus.train):,} tokens to train on, from {source}.")
-    return corpus
 
 
 def _wandb_id(job: Job, config: Config, point: ResumePoint | None) -> str:

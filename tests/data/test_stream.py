@@ -41,7 +41,7 @@ def test_each_epoch_holds_every_sequence_once_in_a_new_order():
     starts = [sequence[0] for batch in global_batches() for sequence in batch]
     assert sorted(starts[:16]) == sorted(starts[16:]) == list(range(0, 64, 4))
     assert starts[:16] != starts[16:] and global_batches("seed=1") != global_batches()
-    assert all(torch.equal(batch.targets, batch.inputs + 1) and batch.mask.all() for batch in streams()[0])
+    assert all(torch.equal(batch.targets, batch.inputs + 1) and batch.mask is None for batch in streams()[0])
 
 
 def test_ranks_and_resuming_only_slice():

@@ -160,7 +160,7 @@ LIGHTNING_ON_TWO_NPUS = """
 import os, torch, torch.distributed as dist
 from unittest import mock
 from moe.commands.hydra_app import compose
-from moe.training import resolve as hardware
+from moe.training.resolve import resolve
 from moe.training.launch import ranks as launch
 from moe.training import strategy
 from tests.npu.stand_in import npu_stand_in
@@ -171,7 +171,7 @@ with npu_stand_in() as module:
 
     def describe(config):
         trainer = strategy.build_trainer(config, [])
-        backend = hardware.resolve(config).backend.name
+        backend = resolve(config).backend.name
         print(trainer.accelerator.name(), trainer.strategy.root_device, config.trainer.precision, backend)
 
     launch.launch(describe, compose())

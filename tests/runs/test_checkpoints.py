@@ -168,15 +168,18 @@ def test_a_later_format_is_refused_and_not_passed_over(copy):
         train(copy, *EIGHT, f"resume={copy}")
 
 
-def test_another_model_or_other_data_is_refused(whole, tmp_path):
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("model.layers=4 topk.k=3", ["model.layers=4 (the checkpoint has 3)", "topk.k=3"]),
+        ("data.path={text} data.global_batch=4", ["data.path=", "data.global_batch=4 (the checkpoint has 8)"]),
+    ],
+)
+def test_another_model_or_other_data_is_refused(whole, tmp_path, overrides, words):
     (tmp_path / "other.txt").write_text("other text " * 100)
     with pytest.raises(SystemExit) as error:
-        train(
-            tmp_path / "run", *EIGHT, f"resume={whole}", "model.layers=4", "topk.k=3", f"data.path={tmp_path}/other.txt"
-        )
-    for words in ("model.layers=4 (the checkpoint has 3)", "topk.k=3", "data.path="):
-        assert words in str(error.value)
-    assert not (tmp_path / "run").exists()
+        train(tmp_path / "run", *EIGHT, f"resume={whole}", *overrides.format(text=tmp_path / "other.txt").split())
+    assert all(each in str(error.value) for each in words) and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import csv
 import time
 
 import pytest
@@ -28,6 +29,15 @@ def test_without_credentials_it_logs_offline_and_a_resume_continues_the_run(tmp_
         assert {name: logged["_step" if name == "step" else name] for name in row} == row
     (picture,) = tmp_path.glob(f"wandb/offline-*/files/{second.history[-1]['moe/expert_load.path']}")
     assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_several_loggers_get_the_same_rows_and_wandb_its_tags_and_notes(tmp_path):
+    rows = train(tmp_path, "logger=[csv,wandb,tensorboard]", "logger.tags=[base,2025]", "logger.notes=wider")
+    (run,) = read_runs(tmp_path)
+    with (tmp_path / "metrics.csv").open() as file:
+        assert [float(row["train/loss"]) for row in csv.DictReader(file)] == [row["train/loss"] for row in rows]
+    assert [row["train/loss"] for row in run.history] == [row["train/loss"] for row in rows]
+    assert (sorted(run.tags), run.notes) == (["2025", "base"], "wider") and list(tmp_path.glob("tensorboard/events*"))
 
 
 def test_a_server_that_does_not_answer_does_not_stop_the_run(tmp_path, monkeypatch, capsys):

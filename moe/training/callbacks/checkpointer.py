@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning import Trainer
@@ -62,7 +62,7 @@ class Checkpointer(StepCallback):
 
     def _save(self, trainer: Trainer, module: Any) -> None:
         module.guard.check()
-        step = trainer.global_step
+        step, data = trainer.global_step, cast(Any, trainer).datamodule
         states = {each.state_key: state for each in callbacks_of(trainer) if (state := each.state_dict())}
 
         def add_files(folder: Path) -> None:
@@ -73,6 +73,6 @@ class Checkpointer(StepCallback):
         save_checkpoint(
             checkpoint_path(self.folder.path, step),
             training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device),
-            replace(self.progress, step=step, schedule=module.learning_rate.state(step)),
+            replace(self.progress, step=step, schedule=module.learning_rate.state(step), data=data.state_dict()),
             add_files,
         )

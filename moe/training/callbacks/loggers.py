@@ -10,7 +10,8 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
 from moe.config.schema import Config
 from moe.errors import require
-from moe.runs.folder import ExpertLoad, RunFolder
+from moe.runs.expert_load import ExpertLoad
+from moe.runs.folder import RunFolder
 from moe.training.callbacks.wandb_run import RunIdentity, heat_map, wandb_run
 
 Destination = Callable[[int, dict[str, float], ExpertLoad | None], None]  # the load, if that step validated

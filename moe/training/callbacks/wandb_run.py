@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from moe.config.schema import Config
 from moe.errors import UserError
-from moe.runs.folder import ExpertLoad
+from moe.runs.expert_load import ExpertLoad
 
 log = logging.getLogger(__name__)
 

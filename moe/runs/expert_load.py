@@ -1,0 +1,8 @@
+"""The experts' load on the validation text, as expert_load.json stores it."""
+
+from typing import NamedTuple
+
+
+class ExpertLoad(NamedTuple):
+    layers: list[int]  # the blocks' numbers, from 0
+    counts: list[list[int]]  # [L, E]
