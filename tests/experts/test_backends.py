@@ -20,11 +20,15 @@ from tests.experts.sonic_sources import sonic_from
 from tests.npu.stand_in import npu_stand_in
 from tests.support import assert_close, relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:backend=sonicmoe takes a slower path")
+
 BIASES = ("gate_up_bias", "down_bias")
 # Stand-ins that let an accelerator's backend run its own logic on a CPU.
 DOUBLES = {
     "sonicmoe-package_double": lambda folder: sonic_from("package", folder),
     "sonicmoe-hub_double": lambda folder: sonic_from("hub", folder),
+    "sonicmoe-public_double": lambda folder: sonic_from("hub", folder, known=False),
+    "sonicmoe-masked_double": lambda folder: sonic_from("hub", folder, known=False, fault="raises"),
     "npu-fused_double": lambda folder: npu_stand_in(),
     "npu-unfused_double": lambda folder: npu_stand_in(routing_map_ops=False),
 }

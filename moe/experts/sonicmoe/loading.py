@@ -1,108 +1,103 @@
-"""Finding SonicMoE, once, and fitting it for training."""
+"""Finding a build of SonicMoE, once."""
 
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 import os
+import platform
 import sys
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 import torch
-from torch import Tensor
-
-from moe.experts.permutation import sort_slots
 
 HUB_REPO, HUB_VERSION = "kernels-community/sonic-moe", 4
-# The package releases whose index buffers we know. Any other build is called through its public function alone.
-_KNOWN_RELEASES = ("0.1.2.post1",)
+_DISTRIBUTIONS = ("triton", "kernels", "sonic-moe", "quack-kernels", "nvidia-cutlass-dsl", "apache-tvm-ffi")
 
 
 class SonicUnavailable(Exception):
     """Says why, in words that follow "it"."""
 
 
-@dataclass(frozen=True)
-class SonicKernel:
-    function: Any  # moe_general_routing_inputs
-    activations: Any  # enums.ActivationType
-    skips_orphans: bool  # slots at the end, with a token index past the last token, are not computed
+@dataclass(frozen=True, eq=False)
+class Build:
+    source: str  # in words
+    module: ModuleType
+    from_hub: bool
+    quack: ModuleType | None  # the `gemm_interface` of QuACK, the library that holds SonicMoE's matrix products
 
 
 @functools.cache
-def load_sonic() -> SonicKernel:
+def load_sonic() -> Build:
     """The installed `sonicmoe` package, or else the Hub kernel. A copy named in `LOCAL_KERNELS` wins over both."""
-    installed = HUB_REPO not in os.environ.get("LOCAL_KERNELS", "") and importlib.util.find_spec("sonicmoe")
-    if not installed and not importlib.util.find_spec("kernels"):
+    entries = (entry.partition("=") for entry in os.environ.get("LOCAL_KERNELS", "").split(":"))
+    local = {repo: folder for repo, _, folder in entries}.get(HUB_REPO)
+    package = None if local else importlib.util.find_spec("sonicmoe")
+    if not package and not importlib.util.find_spec("kernels"):
         raise SonicUnavailable(
-            "needs the `kernels` library or the `sonicmoe` package, and neither is installed. "
+            f"needs the `kernels` library{'' if local else ' or the `sonicmoe` package'}, which is not installed. "
             "Install the project's `kernels` extra: pip install '.[kernels]'."
         )
-    source = "the installed `sonicmoe` package" if installed else f"the Hub kernel {HUB_REPO}, version {HUB_VERSION}"
+    if package:
+        source = f"the `sonicmoe` package ({package.origin})"
+    else:
+        source = f"the Hub kernel {HUB_REPO} ({f'the copy in {local}' if local else f'version {HUB_VERSION}'})"
     try:
-        if installed:
-            module = importlib.import_module("sonicmoe")
-        else:
-            module = importlib.import_module("kernels").get_kernel(HUB_REPO, version=HUB_VERSION)
+        module = importlib.import_module("sonicmoe") if package else _hub_kernel()
     except Exception as error:  # a download, a compiler stack and foreign code: any error can come out
-        raise SonicUnavailable(f"could not load {source}: {type(error).__name__}: {error}") from error
+        raise SonicUnavailable(f"could not load {source}: {describe(error)}\n{versions()}") from error
 
     symbols = {
         "moe_general_routing_inputs": getattr(module, "moe_general_routing_inputs", None),
         "enums.ActivationType": getattr(getattr(module, "enums", None), "ActivationType", None),
     }
     if missing := [name for name, symbol in symbols.items() if symbol is None]:
-        raise SonicUnavailable(f"needs {' and '.join(missing)}, which {source} lacks.")
-    known = bool(installed) and getattr(module, "__version__", None) in _KNOWN_RELEASES
-    if known:
-        module.functional.general_routing_router_metadata_triton = _sort_slots_for_sonic
-    _limit_tuning(module, "quack" if installed else module.__name__)
-    function, activations = symbols.values()
-    return SonicKernel(function, activations, skips_orphans=known)
+        raise SonicUnavailable(f"needs {' and '.join(missing)}, which {source} lacks.\n{versions()}")
+    # A Hub kernel carries its own copy of QuACK.
+    quack = sys.modules.get(f"{module.__name__}.quack.gemm_interface")
+    if quack is None and package:
+        quack = sys.modules.get("quack.gemm_interface")
+    return Build(source, module, from_hub=not package, quack=quack)
 
 
-def _limit_tuning(module: ModuleType, quack_root: str) -> None:
-    """Left alone, SonicMoE tunes for minutes at the start, and again for every new number of rows."""
-    for name, loaded in list(sys.modules.items()):
-        if name.startswith(f"{quack_root}.") and name.endswith("quack.gemm_interface"):
-            for tuner in ("gemm_tuned", "gemm_gated_tuned", "gemm_dgated_tuned"):
-                if hasattr(loaded, tuner) and hasattr(loaded, "AutotuneConfig"):
-                    getattr(loaded, tuner).configs = [loaded.AutotuneConfig(config=None)]  # QuACK's default tile
+def _hub_kernel() -> ModuleType:
+    """From the cache if it is there. Left alone, `kernels` asks the Hub on every load, which a node may not reach."""
+    import kernels
+    from huggingface_hub import constants
 
-    for file, kernel, tile in (
-        ("reduction_over_k_gather", "token_gather_sum_kernel", {"BLOCK_K": 4, "BLOCK_H": 1024}),
-        ("backward", "db1_kernel", {"BLOCK_TK": 32, "BLOCK_I": 256}),
-        ("backward", "db2_and_ds_kernel", {"BLOCK_TK": 8}),
-    ):
-        autotuner: Any = getattr(sys.modules.get(f"{module.__name__}.functional.{file}"), kernel, None)
-        if matches := [config for config in getattr(autotuner, "configs", ()) if config.kwargs == tile]:
-            autotuner.configs = matches[:1]
+    offline = constants.HF_HUB_OFFLINE
+    constants.HF_HUB_OFFLINE = True
+    try:
+        # The publisher was checked when the cached copy was downloaded.
+        return kernels.get_kernel(HUB_REPO, version=HUB_VERSION, trust_remote_code=[HUB_REPO])
+    except (ValueError, FileNotFoundError) as error:  # how it reports a version, or a variant, that is not cached
+        if offline:
+            raise
+        from_cache = describe(error)
+    finally:
+        constants.HF_HUB_OFFLINE = offline
+    try:
+        return kernels.get_kernel(HUB_REPO, version=HUB_VERSION)
+    except Exception as error:
+        error.add_note(f"Without the network: {from_cache}")
+        raise
 
 
-def _sort_slots_for_sonic(
-    tokens: Tensor,
-    expert_ids: Tensor,
-    num_tokens: int,
-    num_experts: int,
-    counts: Tensor,
-    expert_offsets: Tensor,
-    row_tokens: Tensor,
-    row_slots: Tensor,
-    slot_rows: Tensor,
-    token_offsets: Tensor,
-) -> None:
-    """Fills SonicMoE's index buffers in place of its own routine, and leaves orphaned slots out of every group.
+def describe(error: Exception) -> str:
+    return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
 
-    Its own stretches the last expert over all the rows, and compiles again as the number of slots changes.
-    """
-    order = sort_slots(expert_ids.masked_fill(tokens >= num_tokens, num_experts)[:, None], num_experts)
-    expert_offsets[:1].zero_()
-    expert_offsets[1:].copy_(order.ends)
-    counts.copy_(expert_offsets.diff())
-    row_tokens.copy_(tokens[order.slots].clamp(max=num_tokens - 1))
-    row_slots.copy_(order.slots)
-    slot_rows.copy_(order.rows.flatten())
-    token_offsets.copy_(
-        torch.searchsorted(tokens, torch.arange(num_tokens + 1, dtype=tokens.dtype, device=tokens.device))
-    )
+
+def versions() -> str:
+    """A sentence on what a build depends on. Most failures are a mismatch between two of these."""
+
+    def version(name: str) -> str:
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            return "absent"
+
+    found = {"Python": platform.python_version(), "torch": torch.__version__, "CUDA": torch.version.cuda or "absent"}
+    found |= {name: version(name) for name in _DISTRIBUTIONS}
+    listed = ", ".join(f"{name} {number}" for name, number in found.items())
+    return f"Versions: {listed}. docs/backends.md lists those that belong together."
