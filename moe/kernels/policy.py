@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.layer import RouterConfig, TopKConfig
+from moe.kernels.attention.operators import LARGEST_HEAD
 from moe.kernels.router.rule import KERNEL_SCORES, Rule
 from moe.kernels.support import runs_triton
 from moe.registry import BACKENDS
@@ -32,6 +33,10 @@ class KernelPolicy:
 
     def rotary(self, heads: Tensor) -> bool:
         return heads.dtype == torch.bfloat16 and heads.shape[-1] % 2 == 0 and self.serves(heads)
+
+    def documents(self, query: Tensor, value: Tensor) -> bool:
+        """Attention within packed documents."""
+        return max(query.shape[-1], value.shape[-1]) <= LARGEST_HEAD and self.products(query)
 
     def router(self, logits: Tensor, router: RouterConfig, topk: TopKConfig) -> bool:
         has_kernel = router.score in KERNEL_SCORES and topk.selection == "topk"

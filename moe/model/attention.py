@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
-from moe.kernels.policy import FUSED
+from moe.kernels.attention.operators import attend_within
+from moe.kernels.policy import FUSED, KernelPolicy
 from moe.kernels.rotary.operators import norm_and_rotate
 from moe.model.rotary import rotate
 
@@ -22,13 +23,19 @@ class RMSNorm(nn.RMSNorm):
             return F.rms_norm(hidden, self.normalized_shape, self.weight.to(hidden.dtype), self.eps)
 
 
-def visible_keys(documents: Tensor) -> Tensor:
-    """Each token's document [B, S] -> [B, 1, S, S]: true where a query may see a key."""
-    return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+def document_spans(documents: Tensor) -> Tensor:
+    """Each token's document [B, S], in rising order -> [2, B, S]: where that starts, and where the next one does."""
+    documents = documents.contiguous()
+    return torch.stack([torch.searchsorted(documents, documents, out_int32=True, right=end) for end in (False, True)])
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
-    """Each [B, S, heads, size] -> [B, S, heads * size]. Without `visible`, a query sees all the earlier keys."""
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, spans: Tensor | None, kernels: KernelPolicy, scale: float | None = None
+) -> Tensor:
+    """Each [B, S, heads, size] -> [B, S, heads * size]. Without `spans`, a query sees all the earlier keys."""
+    if spans is not None and kernels.documents(query, value):
+        return attend_within(query, key, value, spans, scale or query.shape[-1] ** -0.5).flatten(2)
+    visible = None if spans is None else (spans[0, :, None, :, None] == spans[0, :, None, None, :]).tril()
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     grouped = query.shape[1] != key.shape[1]
     output = F.scaled_dot_product_attention(
@@ -55,11 +62,11 @@ class Attention(nn.Module):
             for width in (queries, keys)
         )
 
-    def forward(self, hidden: Tensor, rotary: Tensor, visible: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None) -> Tensor:
         query = self._position(self.q_proj(hidden), self.q_norm, rotary)
         key = self._position(self.k_proj(hidden), self.k_norm, rotary)
         value = self.v_proj(hidden).unflatten(-1, (-1, self.head_size))
-        return self.o_proj(attend(query, key, value, visible))
+        return self.o_proj(attend(query, key, value, spans, self.kernels))
 
     def _position(self, projected: Tensor, norm: Any, rotary: Tensor) -> Tensor:
         """[B, S, heads * head size] -> [B, S, heads, head size]. The norm spans one head, or all of them."""

@@ -11,7 +11,7 @@ from moe.config.model import Architecture
 from moe.experts.activations import Activation
 from moe.experts.backend import compute_dtype
 from moe.kernels.policy import FUSED, policy_for
-from moe.model.attention import Attention, RMSNorm, visible_keys
+from moe.model.attention import Attention, RMSNorm, document_spans
 from moe.model.latent_attention import LatentAttention
 from moe.model.mlp import MLP
 from moe.model.moe_layer import MoELayer
@@ -56,15 +56,15 @@ class Block(nn.Module):
             activation = Activation(moe.activation, moe.activation_limit)
             self.mlp = with_role("dense_mlp", MLP(model.hidden, model.dense_size, activation))
 
-    def forward(self, hidden: Tensor, rotary: Tensor, visible: Tensor | None, **routing: Any) -> tuple[Any, ...]:
+    def forward(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, **routing: Any) -> tuple[Any, ...]:
         """The new hidden states, and then whatever else the MoE layer returns. `routing` is for that layer."""
         if self.recompute:
             compute = functools.partial(self._compute, **routing)
-            return checkpoint(compute, hidden, rotary, visible, use_reentrant=False, preserve_rng_state=False)
-        return self._compute(hidden, rotary, visible, **routing)
+            return checkpoint(compute, hidden, rotary, spans, use_reentrant=False, preserve_rng_state=False)
+        return self._compute(hidden, rotary, spans, **routing)
 
-    def _compute(self, hidden: Tensor, rotary: Tensor, visible: Tensor | None, **routing: Any) -> tuple[Any, ...]:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotary, visible)
+    def _compute(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, **routing: Any) -> tuple[Any, ...]:
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotary, spans)
         normed = self.post_attention_layernorm(hidden)
         update, *others = self.mlp(normed, **routing) if self.is_sparse else (self.mlp(normed),)
         return hidden + update, *others
@@ -98,15 +98,15 @@ class Decoder(nn.Module):
         hidden = hidden.to(compute_dtype(hidden))
         if positions is None:
             positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        rotary, visible = rotary_table(self.config, positions), None if documents is None else visible_keys(documents)
+        rotary, spans = rotary_table(self.config, positions), None if documents is None else document_spans(documents)
         layers: list[RoutingStats] = []
         routings = []
         for block in self.layers:
             if not block.is_sparse:
-                (hidden,) = block(hidden, rotary, visible)
+                (hidden,) = block(hidden, rotary, spans)
                 continue
             given = {} if replay is None else {name: field[len(layers)] for name, field in replay._asdict().items()}
-            hidden, stats, *more = block(hidden, rotary, visible, mask=mask, with_routing=with_routing, **given)
+            hidden, stats, *more = block(hidden, rotary, spans, mask=mask, with_routing=with_routing, **given)
             layers.append(stats)
             if with_routing:
                 logits, weights = more

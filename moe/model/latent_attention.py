@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
+from moe.kernels.policy import FUSED
 from moe.model.attention import RMSNorm, attend
 from moe.model.rotary import rotate, yarn_gain
 
@@ -11,7 +12,7 @@ _LATENT_EPS = 1e-6  # whatever the other norms have, as in transformers
 
 
 class LatentAttention(nn.Module):
-    role = "attention"
+    role, kernels = "attention", FUSED
 
     def __init__(self, config: ModelConfig, kv_rank: int) -> None:
         super().__init__()
@@ -30,7 +31,7 @@ class LatentAttention(nn.Module):
         self.o_proj = nn.Linear(config.heads * self.value_size, config.hidden, bias=False)
         self.scale = config.head_size**-0.5 * yarn_gain(config, config.yarn_mscale_all_dim) ** 2
 
-    def forward(self, hidden: Tensor, rotary: Tensor, visible: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None) -> Tensor:
         config = self.config
         query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden))) if config.q_rank else self.q_proj(hidden)
         query, turning_query = query.unflatten(-1, (config.heads, -1)).split([self.plain_size, config.rotary_size], -1)
@@ -40,7 +41,7 @@ class LatentAttention(nn.Module):
 
         query = torch.cat([query, self._rotate(turning_query, rotary)], -1)
         key = torch.cat([key, self._rotate(turning_key[:, :, None], rotary).expand_as(turning_query)], -1)
-        return self.o_proj(attend(query, key, value, visible, self.scale))
+        return self.o_proj(attend(query, key, value, spans, self.kernels, self.scale))
 
     def _rotate(self, heads: Tensor, rotary: Tensor) -> Tensor:
         if self.config.rotary_interleaved:  # queries and keys are reordered alike, so their products stay

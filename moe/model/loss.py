@@ -11,15 +11,20 @@ CHUNK_LOGITS = 2**26
 
 
 def cross_entropy_sum(logits: Tensor, targets: Tensor, mask: Tensor | None, kernels: KernelPolicy = PLAIN) -> Tensor:
-    """Nats summed over the tokens in `mask`. A sum, so that batches of any size can be added and divided once.
+    """Nats summed over the tokens in `mask`. A sum, so that batches of any size can be added and divided once."""
+    return cross_entropies(logits, targets, mask, kernels).sum()
+
+
+def cross_entropies(logits: Tensor, targets: Tensor, mask: Tensor | None, kernels: KernelPolicy = PLAIN) -> Tensor:
+    """Each token's nats [B, S], and 0 outside `mask`.
 
     Where the kernels run, backward overwrites the logits with their gradient.
     """
     losses = _FusedLosses.apply if kernels.serves(logits) else _ChunkedLosses.apply
     if mask is None:
-        return losses(logits.flatten(0, 1), targets.reshape(-1, 1)).sum()
-    left_out = ~mask.reshape(-1, 1)
-    return losses(logits.flatten(0, 1), targets.reshape(-1, 1).masked_fill(left_out, 0)).masked_fill(left_out, 0).sum()
+        return losses(logits.flatten(0, 1), targets.reshape(-1, 1)).view_as(targets)
+    kept = targets.masked_fill(~mask, 0)
+    return losses(logits.flatten(0, 1), kept.reshape(-1, 1)).view_as(targets).masked_fill(~mask, 0)
 
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:
