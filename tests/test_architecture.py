@@ -7,6 +7,7 @@ from tests.support import ROOT
 
 LEVELS = [
     ["commands"],
+    ["evaluate"],
     ["report", "plan", "verify"],
     ["training"],
     ["runs"],

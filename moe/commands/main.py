@@ -14,6 +14,7 @@ COMMANDS = {
     "verify": "check a routing, backend and layout against the one-process reference; takes Hydra overrides",
     "plan": "estimate parameters, memory, FLOPs and traffic, and whether they fit; takes Hydra overrides",
     "prepare": "tokenize a corpus ahead of time; takes Hydra overrides",
+    "eval": "score a text with a trained model, and see its experts at work: moe eval RUN data.path=FILES",
     "export": "write a run as a Hugging Face folder: moe export RUN OUT",
     "sample": "generate text with a trained model: moe sample RUN --prompt TEXT",
     "report": "compare the runs of a sweep in a table and a page: moe report SWEEP",

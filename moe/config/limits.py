@@ -9,6 +9,7 @@ from typing import Any
 from moe.errors import require
 
 MOST_JOBS = 1000  # of one sweep; Hydra composes them all before it starts the first
+MOST_SOURCES = 1000  # of data.mix
 
 LIMITS = {
     key: limit

@@ -3,6 +3,7 @@
 CONTENT.bin    the ids, little-endian, of the narrowest unsigned type that holds the vocabulary
 CONTENT.json   an `Entry`, written after them
 STAMP.json     the same entry, found by the files' paths, sizes and times without reading them
+STATE.whole    empty; says that a large token file with this size and these times has its fingerprint
 """
 
 import contextlib
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 VERSION = 1  # of this layout, and of the rules that turn files into ids
 # A file this young could change again within one tick of its file system's clock, and keep its times.
 _SETTLED_SECONDS = 2
+_ALWAYS_HASHED = 1 << 24  # bytes; a larger token file is hashed only once something has written to it or moved it
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,19 @@ def cached(
         return entry
 
 
+def derived(facts: object, tokens: Callable[[], Iterator[np.ndarray]]) -> Entry:
+    """The entry for `tokens()`, which depends on `facts` alone."""
+    return _read(key := _key(facts)) or _stored(key, tokens())
+
+
 def _stored(key: str, tokens: Iterator[np.ndarray]) -> Entry:
     with _locked(key):
         if (entry := _read(key)) is None:
+            if (cache_folder() / f"{key}.json").exists():
+                log.warning(f"{cache_folder() / key}.bin of the token cache is damaged or gone, and is made again.")
             with replacing(cache_folder() / f"{key}.bin") as partial, partial.open("wb") as file:
                 entry = Entry(f"{key}.bin", *_consume(tokens, file.write))
+            _mark_whole(entry)
             _write(key, entry)
         return entry
 
@@ -113,9 +123,27 @@ def _read(key: str) -> Entry | None:
     """None too for an entry that is damaged or partly deleted, which is then made again."""
     try:
         entry = Entry(**json.loads((cache_folder() / f"{key}.json").read_bytes()))
-        return entry if entry.name is None or (cache_folder() / entry.name).stat().st_size == entry.size else None
+        return entry if entry.name is None or _is_whole(entry) else None
     except (OSError, ValueError, TypeError):
         return None
+
+
+def _is_whole(entry: Entry) -> bool:
+    if _mark(entry).exists():
+        return True
+    if whole := _digests([cache_folder() / str(entry.name)]) == [entry.fingerprint]:
+        _mark_whole(entry)
+    return whole
+
+
+def _mark_whole(entry: Entry) -> None:
+    if entry.size > _ALWAYS_HASHED:
+        with contextlib.suppress(OSError):  # a cache that is read-only still serves
+            _mark(entry).touch()
+
+
+def _mark(entry: Entry) -> Path:
+    return cache_folder() / f"{_key(entry.name, entry.fingerprint, _state(cache_folder() / str(entry.name))[1:])}.whole"
 
 
 def _write(key: str, entry: Entry) -> None:

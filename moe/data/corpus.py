@@ -1,60 +1,190 @@
-"""From `data.path` to tokens, split for training and validation."""
+"""From the `data` config to each source's sequences, split for training and validation."""
 
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from moe.config.data import DataConfig
-from moe.data.cache import cache_folder, cached
+from moe.config.data import DataConfig, SourceConfig
+from moe.data.cache import Entry, cache_folder, cached, derived
+from moe.data.chat import tokens as chat
+from moe.data.chat.packing import next_opening, pack
+from moe.data.chat.template import ChatTemplate
 from moe.data.encoding import encode_files
-from moe.data.files import find_files, format_of
-from moe.data.token_files import Shards, TokenFile, checked_tokens, join, open_token_file
-from moe.data.tokenizer import BYTE_VOCABULARY, Tokenizer, load_tokenizer
+from moe.data.reading.files import find_files, format_of
+from moe.data.reading.token_files import TokenFile, Tokens, checked_tokens, join, open_token_file
+from moe.data.sequences import Chats, Sequences, Text
+from moe.data.tokenizer import Tokenizer, load_tokenizer
 from moe.errors import UserError, require
 
-__all__ = ["BYTE_VOCABULARY", "Corpus", "Tokens", "load_corpus"]
+log = logging.getLogger(__name__)
 
-Tokens = np.ndarray | Shards
+
+@dataclass(frozen=True)
+class Source:
+    name: str | None  # None outside a mix
+    weight: float
+    train: Sequences
+    validation: Sequences
+    fingerprint: str  # of the tokens, so that a file may move or be saved anew, but not change
 
 
 @dataclass(frozen=True)
 class Corpus:
-    train: Tokens
-    validation: Tokens
-    vocab_size: int
-    fingerprint: str  # of the tokens, so that a file may move or be saved anew, but not change
+    sources: list[Source]
+    tokenizer: Tokenizer
+    as_served: bool = False  # documents begin with what the tokenizer puts before a prompt
+
+    @property
+    def fingerprint(self) -> str:
+        if self.sources[0].name is None:
+            return self.sources[0].fingerprint
+        return _digest([(source.name, source.fingerprint) for source in self.sources])
 
 
-def load_corpus(config: DataConfig) -> Corpus:
+def load_corpus(config: DataConfig, as_served: bool = False) -> Corpus:
     """Tokenizes on first use. Of the processes that call it together, one does the work and the others wait."""
+    loader = _Loader(config, as_served)
+    return Corpus([loader.split(source) for source in config.sources], loader.tokenizer, as_served)
+
+
+def load_for_scoring(config: DataConfig) -> Corpus:
+    """With all of each source as its validation part, as the tokenizer would serve it."""
+    loader = _Loader(config, as_served=True)
+    return Corpus([loader.whole(source) for source in config.sources], loader.tokenizer, as_served=True)
+
+
+class _Loader:
+    def __init__(self, config: DataConfig, as_served: bool) -> None:
+        self.config, self.tokenizer = config, load_tokenizer(config.tokenizer)
+        self.prefix = list(self.tokenizer.prefix) if as_served else []
+
+    def split(self, source: SourceConfig) -> Source:
+        files = self._find(source, "path")
+        if source.val_path is not None:
+            return self._with_own_validation(source, files)
+        if isinstance(source.path, list) and len(source.path) > 1:
+            log.warning(
+                f"{source.key}.path lists {len(source.path)} entries, which are joined into one text whose end alone "
+                f"validates{', and a file that it repeats may be trained on too' * _has_repeats(files)}. "
+                "To weigh them and validate on each, make them sources of data.mix."
+            )
+        tokens, fingerprint = self._tokens(source, files)
+        at = int(len(tokens) * (1 - source.val_fraction))
+        at = next_opening(tokens, at) if source.format == "chat" else at
+        train, validation = (self._cut(source, tokens, fingerprint, *part) for part in ((0, at), (at, len(tokens))))
+        self._require_enough(source, train, validation, f"{source.key}.val_fraction={source.val_fraction}")
+        return Source(source.name, source.weight, train, validation, fingerprint)
+
+    def whole(self, source: SourceConfig) -> Source:
+        require(
+            source.val_path is None,
+            f"{source.key}.val_path={source.val_path} would not be scored. Set it to null, and name it as a path.",
+        )
+        sequences, fingerprint = self._sequences(source, self._find(source, "path"))
+        require(len(sequences), f"{source.key}.path={source.path} has nothing to score. {self._remedy(sequences)}")
+        return Source(source.name, source.weight, sequences, sequences, fingerprint)
+
+    def _with_own_validation(self, source: SourceConfig, files: list[Path]) -> Source:
+        held_out = self._find(source, "val_path")
+        real = set(map(Path.resolve, held_out))
+        others = [file for file in files if file.resolve() not in real]
+        if not others:
+            log.warning(f"{source.key}.val_path has the files of {source.key}.path, so validation is trained on.")
+        elif len(others) < len(files):
+            log.info(f"Left out {len(files) - len(others):,} file(s) of {source.key}.path that are in its val_path.")
+        train, fingerprint = self._sequences(source, others or files)
+        validation, _ = self._sequences(source, held_out)
+        self._require_enough(source, train, validation, f"{source.key}.val_path={source.val_path}")
+        return Source(source.name, source.weight, train, validation, f"{fingerprint}-whole")
+
+    def _require_enough(self, source: SourceConfig, train: Sequences, validation: Sequences, split_by: str) -> None:
+        require(
+            (train.epoch or not source.weight) and len(validation),
+            f"{source.key}.path={source.path} is too short: {split_by} leaves {train.size} tokens to train on and "
+            f"{validation.size} to validate. {self._remedy(train, validation)}",
+        )
+
+    def _remedy(self, *parts: Sequences) -> str:
+        length = self.config.seq_len
+        if isinstance(parts[0], Text):
+            return f"data.seq_len={length} needs {length + 1} and 2. Use a longer text, or change those keys."
+        if lost := sum(part.tally.left_out for part in parts if isinstance(part, Chats)):
+            return f"{lost:,} conversation(s) were too long for data.seq_len={length} and dropped. Raise it."
+        return "Each part needs a conversation. Use more of them, or change that key."
+
+    def _find(self, source: SourceConfig, name: str) -> list[Path]:
+        require(
+            source.path is not None or source.format == "text",
+            "data.format=chat needs a file of conversations. Set data.path.",
+        )
+        with _explained(f"{source.key}.{name}"):
+            return find_files(f"{source.key}.{name}", getattr(source, name))
+
+    def _sequences(self, source: SourceConfig, files: list[Path]) -> tuple[Sequences, str]:
+        tokens, fingerprint = self._tokens(source, files)
+        return self._cut(source, tokens, fingerprint, 0, len(tokens)), fingerprint
+
+    def _cut(self, source: SourceConfig, tokens: Tokens, fingerprint: str, start: int, stop: int) -> Sequences:
+        config, end = self.config, self.tokenizer.end_of_text
+        if source.format == "text":
+            return Text(tokens[start:stop], config.seq_len, end if config.document_mask else None, self.prefix == [end])
+        how = config.seq_len, config.long_chats == "truncate"
+        entry = derived([chat.VERSION, fingerprint, start, stop, *how], lambda: pack(tokens[start:stop], *how))
+        return Chats(self._open(entry, chat.CELL), config.seq_len)
+
+    def _tokens(self, source: SourceConfig, files: list[Path]) -> tuple[Tokens, str]:
+        formats = [format_of(file) for file in files]
+        with _explained(source.key + ".path"):
+            if formats[0] == "tokens":
+                return self._ready_tokens(source, files)
+            if source.format == "chat":
+                settings = ["chat", chat.VERSION, self.tokenizer.fingerprint, self._template.facts, formats]
+                make = functools.partial(chat.encode_chats, files, self.tokenizer, self._template)
+            else:
+                settings = [self.tokenizer.fingerprint, source.text_field, formats, *self.prefix]
+                make = functools.partial(encode_files, files, self.tokenizer, source, self.prefix)
+            entry = cached(files, settings, make, store=True)
+            return self._open(entry, chat.CELL if source.format == "chat" else self.tokenizer.dtype), entry.fingerprint
+
+    def _ready_tokens(self, source: SourceConfig, files: list[Path]) -> tuple[Tokens, str]:
+        require(
+            source.format == "text",
+            f"{files[0]} holds ready tokens, which do not say who speaks. Set {source.key}.format=text.",
+        )
+        vocab_size = self.tokenizer.vocab_size
+        shards = [open_token_file(file, source, vocab_size) for file in files]
+        settings = [vocab_size, [(shard.dtype.str, shard.offset) for shard in shards]]
+        check = functools.partial(checked_tokens, shards, source, self.tokenizer, self.config.tokenizer)
+        return join(shards, mapped=not self.config.mix), cached(files, settings, check, store=False).fingerprint
+
+    def _open(self, entry: Entry, dtype: np.dtype) -> Tokens:
+        file = TokenFile(cache_folder() / str(entry.name), dtype, 0, entry.size // dtype.itemsize)
+        return join([file], mapped=not (self.config.mix or self.config.has_chats))
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, f"data.tokenizer={self.config.tokenizer}", self.config.chat_date)
+
+
+@contextlib.contextmanager
+def _explained(key: str) -> Iterator[None]:
     try:
-        files = find_files(config)
-        tokenizer = load_tokenizer(config.tokenizer)
-        load = _load_tokens if format_of(files[0]) == "tokens" else _load_text
-        tokens, fingerprint = load(files, config, tokenizer)
+        yield
     except OSError as error:
-        name = error.filename or config.path
-        raise UserError(f"data.path: cannot read {name}: {error.strerror}. Name files that you may read.") from error
-    split = int(len(tokens) * (1 - config.val_fraction))
-    require(
-        split > config.seq_len and len(tokens) - split >= 2,
-        f"data.path={config.path} is too short: data.val_fraction={config.val_fraction} leaves {split} tokens to train "
-        f"on and {len(tokens) - split} to validate, and data.seq_len={config.seq_len} needs {config.seq_len + 1} "
-        "and 2. Use a longer text, or change those keys.",
-    )
-    return Corpus(tokens[:split], tokens[split:], tokenizer.vocab_size, fingerprint)
+        name = error.filename or "a file"
+        raise UserError(f"{key}: cannot read {name}: {error.strerror}. Name files that you may read.") from error
 
 
-def _load_text(files: list[Path], config: DataConfig, tokenizer: Tokenizer) -> tuple[Tokens, str]:
-    settings = [tokenizer.fingerprint, config.text_field, [format_of(file) for file in files]]
-    entry = cached(files, settings, lambda: encode_files(files, tokenizer, config.text_field), store=True)
-    stored = TokenFile(cache_folder() / str(entry.name), tokenizer.dtype, 0, entry.size // tokenizer.dtype.itemsize)
-    return stored.mapped(), entry.fingerprint
+def _has_repeats(files: list[Path]) -> bool:
+    return len(set(map(Path.resolve, files))) < len(files)
 
 
-def _load_tokens(files: list[Path], config: DataConfig, tokenizer: Tokenizer) -> tuple[Tokens, str]:
-    shards = [open_token_file(file, config, tokenizer.vocab_size) for file in files]
-    settings = [tokenizer.vocab_size, [(shard.dtype.str, shard.offset) for shard in shards]]
-    entry = cached(files, settings, lambda: checked_tokens(shards, config, tokenizer), store=False)
-    return join(shards), entry.fingerprint
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

@@ -3,16 +3,18 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
-from moe.data.documents import Document, read_documents
-from moe.data.progress import progress_bar
+from moe.config.data import SourceConfig
+from moe.data.reading.documents import Document, read_documents, read_files
 from moe.data.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 # In characters. A change to these four may change ids, and so needs a new `cache.VERSION`.
 _PIECE = 1 << 14
@@ -30,50 +32,48 @@ class Piece(NamedTuple):
     opens: bool  # it is the first of its document
 
 
-def encode_files(files: Sequence[Path], tokenizer: Tokenizer, field: str) -> Iterator[np.ndarray]:
-    """The documents' ids, with the end-of-text token between each two."""
+def encode_files(
+    files: Sequence[Path], tokenizer: Tokenizer, source: SourceConfig, prefix: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """The documents' ids, each after `prefix`, with the end-of-text token between each two."""
+    opening = np.array([tokenizer.end_of_text, *prefix], tokenizer.dtype)
+
+    def read(path: Path, file: BinaryIO) -> Iterator[Piece]:
+        for document in read_documents(path, file, source.text_field, source.key):
+            yield from _cut(document, tokenizer)
+
+    def encode(batch: list[Piece], first: bool) -> np.ndarray:
+        parts = []
+        for piece, ids in zip(batch, tokenizer.encode_batch([piece.text for piece in batch]), strict=True):
+            parts += [opening, ids] if piece.opens else [ids[piece.repeated :]]
+        return np.concatenate(parts)[first:]
+
+    return encode_in_batches(read_files(files, read), encode)
+
+
+def encode_in_batches(items: Iterator[T], encode: Callable[[list[T], bool], np.ndarray]) -> Iterator[np.ndarray]:
+    """`encode` of each batch of items that have a `text`, in order. It is told whether the batch is the first."""
     # The library releases the interpreter's lock, so the next batch is read while one is tokenized. The second thread
     # keeps the cores busy while the first collects its ids.
     with ThreadPoolExecutor(2) as pool:
         pending: list[Future[np.ndarray]] = []
-        for number, batch in enumerate(_batches(_pieces(files, tokenizer, field))):
-            pending.append(pool.submit(_encode, batch, tokenizer, number == 0))
+        for number, batch in enumerate(_batches(items)):
+            pending.append(pool.submit(encode, batch, number == 0))
             if len(pending) > 2:
                 yield pending.pop(0).result()
         yield from (each.result() for each in pending)
 
 
-def _encode(batch: list[Piece], tokenizer: Tokenizer, first: bool) -> np.ndarray:
-    end, parts = np.array([tokenizer.end_of_text], tokenizer.dtype), []
-    for piece, ids in zip(batch, tokenizer.encode_batch([piece.text for piece in batch]), strict=True):
-        parts += [end, ids] if piece.opens else [ids[piece.repeated :]]
-    return np.concatenate(parts[first:])
-
-
-def _batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+def _batches(items: Iterator[Any]) -> Iterator[list[Any]]:
     batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text) + 64  # a short piece costs more than its text
+    for item in items:
+        batch.append(item)
+        size += len(item.text) + 64  # a short piece costs more than its text
         if size >= _BATCH:
             yield batch
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _pieces(files: Sequence[Path], tokenizer: Tokenizer, field: str) -> Iterator[Piece]:
-    with progress_bar("Tokenizing", sum(path.stat().st_size for path in files)) as bar:
-        for path in files:
-            with path.open("rb") as file:
-                shown = 0
-                pieces = (each for text in read_documents(path, file, field) for each in _cut(text, tokenizer))
-                for number, piece in enumerate(pieces):
-                    if number % 64 == 0:
-                        bar.update(file.tell() - shown)
-                        shown = file.tell()
-                    yield piece
-                bar.update(path.stat().st_size - shown)
 
 
 def _cut(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:

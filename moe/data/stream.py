@@ -1,55 +1,45 @@
-"""The token stream. The seed and the step fix a global batch; ranks and micro-batches only slice it."""
+"""The token stream. The seed, the stage and the step fix a global batch; ranks and micro-batches only slice it."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from operator import itemgetter
-from typing import NamedTuple
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from moe.config.schema import Config
-from moe.data.corpus import Corpus, Tokens
+from moe.data.batch import Batch, collate
+from moe.data.corpus import Corpus
+from moe.data.mixing import Interleaving
+from moe.data.sequences import Row
 from moe.data.shuffle import shuffled
 
+__all__ = ["Batch", "Consumed", "TokenStream"]
 
-class Batch(NamedTuple):
-    """Every field is [B, S]. A stream gives all its batches the same fields, as a CUDA graph needs."""
 
-    inputs: Tensor
-    targets: Tensor
-    mask: Tensor | None = None  # false at padding, which ends its sequence and is not routed; None has none
-    loss_mask: Tensor | None = None  # true where the target counts in the loss; None is every real token
-    positions: Tensor | None = None  # for the rotation; None counts from the start of the sequence
-    documents: Tensor | None = None  # a token attends to those with its own number; None is one document
+@dataclass(frozen=True)
+class Consumed:
+    """What a run has trained on up to a step, in tokens. A sequence counts whole, with any padding."""
 
-    @property
-    def counted(self) -> Tensor | None:
-        """The tokens in the loss, or None for all."""
-        return self.mask if self.loss_mask is None else self.loss_mask
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch._make(None if field is None else change(field) for field in self)
-
-    def split(self, size: int) -> list["Batch"]:
-        return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.inputs), size)]
-
-    def to(self, device: torch.device) -> "Batch":
-        """Through pinned memory to a GPU, since a copy from pageable memory may wait for it."""
-        pin = device.type == "cuda" and self.inputs.is_cpu
-        return self.map(lambda field: (field.pin_memory() if pin else field).to(device, non_blocking=True))
+    step: int = 0
+    tokens: int = 0
+    by_name: dict[str, int] = field(default_factory=dict)  # of each source of a mix
+    by_fingerprint: dict[str, int] = field(default_factory=dict)  # by which a source finds its place under any name
 
 
 @dataclass(frozen=True)
 class TokenStream:
-    """This rank's share of each global batch after step `done`. Its whole state is that one number."""
+    """This rank's share of each global batch after step `done`.
+
+    A stage is a stretch of steps with the same data, sequence length and batch size. `earlier` is what came before it.
+    """
 
     corpus: Corpus
     config: Config
     rank: int = 0
     done: int = 0
+    earlier: Consumed = field(default_factory=Consumed)
 
     def __len__(self) -> int:
         return self.config.trainer.max_steps - self.done
@@ -58,35 +48,61 @@ class TokenStream:
         return map(self.batch, range(self.done + 1, self.config.trainer.max_steps + 1))
 
     def batch(self, step: int) -> Batch:
-        """Each epoch visits every whole sequence of the text once, in an order of its own."""
-        data, tokens = self.config.data, self.corpus.train
-        per_epoch = (len(tokens) - 1) // data.seq_len
+        data = self.config.data
         share = data.global_batch // self.config.trainer.world_size
-        first = (step - 1) * data.global_batch + self.rank * share
-        places = (divmod(position, per_epoch) for position in range(first, first + share))
-        sequences = [shuffled(index, per_epoch, f"{self.config.seed}/{epoch}") for epoch, index in places]
-        return _read(tokens, sequences, share, data.seq_len)._replace(mask=None)
+        first = self._sequences_in_stage(step - 1) + self.rank * share
+        rows = [self._row(position) for position in range(first, first + share)]
+        return collate(rows, share, data.seq_len, padded=self._has_chats, packed=self._packed)
+
+    def consumed(self, step: int) -> Consumed:
+        earlier, length, sequences = self.earlier, self.config.data.seq_len, self._sequences_in_stage(step)
+        by_name, by_fingerprint = Counter(earlier.by_name), Counter(earlier.by_fingerprint)
+        for source, count in zip(self.corpus.sources, self._interleaving.counts(sequences), strict=True):
+            by_fingerprint[source.fingerprint] += count * length
+            if source.name is not None:
+                by_name[source.name] += count * length
+        return Consumed(step, earlier.tokens + sequences * length, dict(by_name), dict(by_fingerprint))
 
     def validation(self) -> Iterator[Batch]:
         """Micro-batches that hold each validation token once over all ranks, padded so that ranks run equally many."""
-        data, tokens, size = self.config.data, self.corpus.validation, self.config.micro_batch
-        available = math.ceil((len(tokens) - 1) / data.seq_len)
-        count = (
-            available if data.max_val_tokens is None else min(available, max(1, data.max_val_tokens // data.seq_len))
+        size, sources = self.config.micro_batch, self.corpus.sources
+        places = ((number, index) for number in range(len(sources)) for index in self._validated(number))
+        while together := list(itertools.islice(places, size * self.config.trainer.world_size)):
+            own = together[self.rank * size :][:size]
+            rows = [sources[number].validation.row(index) for number, index in own]
+            batch = collate(rows, size, self.config.data.seq_len, padded=True, packed=self._packed)
+            yield batch._replace(sources=torch.tensor([number for number, _ in own] + [0] * (size - len(own))))
+
+    def _validated(self, number: int) -> Iterator[int]:
+        """Evenly spaced sequences of that source, within its part of `data.max_val_tokens`."""
+        data, available = self.config.data, len(self.corpus.sources[number].validation)
+        most = (
+            available
+            if data.max_val_tokens is None
+            else data.max_val_tokens // data.seq_len // len(self.corpus.sources)
         )
-        for start in range(0, count, size * self.config.trainer.world_size):
-            first = start + self.rank * size
-            sequences = [index * available // count for index in range(first, min(first + size, count))]
-            yield _read(tokens, sequences, size, data.seq_len)
+        count = min(available, max(1, most))
+        return (index * available // count for index in range(count))
 
+    def _row(self, position: int) -> Row:
+        """Each epoch of a source visits every sequence of it once, in an order of its own."""
+        number, before = self._interleaving.locate(position)
+        source = self.corpus.sources[number]
+        before += self.earlier.by_fingerprint.get(source.fingerprint, 0) // self.config.data.seq_len
+        epoch, index = divmod(before, source.train.epoch)
+        return source.train.row(shuffled(index, source.train.epoch, f"{self.config.seed}/{epoch}"))
 
-def _read(tokens: Tokens, sequences: Sequence[int], rows: int, length: int) -> Batch:
-    windows = np.zeros((rows, length + 1), dtype=np.int64)
-    mask = np.zeros((rows, length), dtype=bool)
-    for row, sequence in enumerate(sequences):
-        window = np.asarray(tokens[sequence * length : (sequence + 1) * length + 1])
-        windows[row, : len(window)] = window
-        mask[row, : len(window) - 1] = True
-    return Batch(
-        torch.from_numpy(windows[:, :-1].copy()), torch.from_numpy(windows[:, 1:].copy()), torch.from_numpy(mask)
-    )
+    def _sequences_in_stage(self, step: int) -> int:
+        return (step - self.earlier.step) * self.config.data.global_batch
+
+    @functools.cached_property
+    def _interleaving(self) -> Interleaving:
+        return Interleaving([source.weight for source in self.corpus.sources])
+
+    @functools.cached_property
+    def _has_chats(self) -> bool:
+        return self.config.data.has_chats
+
+    @property
+    def _packed(self) -> bool:
+        return self._has_chats or self.config.data.document_mask

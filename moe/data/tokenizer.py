@@ -6,19 +6,18 @@ import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from moe.config.data import DataConfig
-from moe.errors import UserError, require
+from moe.data.reading.tokenizer_files import DEFINITION, SETTINGS, find_definition, read_tokenizer
+from moe.errors import UserError
 
 BYTE_VOCABULARY = 256
-_DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
-_HUB_SECONDS = 15
-_CHOICES = "Set data.tokenizer to bytes, a Hub name such as openai-community/gpt2, a tokenizer.json or its folder."
+_LONGEST_CHARACTER = 8  # tokens, which may each end within another character
 # For a tokenizer whose settings name no `eos_token`, as GPT-2's do not.
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # Other settings make transformers change the definition as it loads it, and so give other ids than ours.
@@ -28,6 +27,10 @@ _KEPT = ("bos_token", "pad_token", "unk_token", "chat_template", "model_max_leng
 class Tokenizer(ABC):
     vocab_size: int
     end_of_text: int
+    prefix: Sequence[int] = ()  # what a pretrained model's tokenizer puts before a text, such as <s>
+    chat_template: str | None = None
+    named_tokens: Mapping[str, str] = {}  # such as eos_token, for the template
+    added_tokens: Sequence[str] = ()
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -37,6 +40,15 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> list[np.ndarray]:
         """`encode` of each text as `dtype`, on all cores."""
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """`encode_batch`, with the characters [tokens, 2] at which each token starts and ends. For chat templates."""
+        raise NotImplementedError
+
+    @property
+    @abstractmethod
+    def byte_lengths(self) -> np.ndarray:
+        """How many bytes of UTF-8 each id stands for. A special token stands for none."""
+
     def encode_prompt(self, text: str) -> list[int]:
         """`encode`, with the begin-of-text token that a pretrained model's tokenizer may add."""
         return self.encode(text)
@@ -44,6 +56,17 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Bytes that are not UTF-8 become U+FFFD."""
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's part of their text. A character that several tokens spell belongs to the last of them."""
+        pieces, start = [], 0
+        for stop in range(1, len(ids) + 1):
+            context = max(0, start - 1)  # a token's text can depend on its not being the first
+            piece = self.decode(ids[context:stop])[len(self.decode(ids[context:start])) :]
+            waits = piece.endswith("\ufffd") and stop - start < _LONGEST_CHARACTER and stop < len(ids)
+            pieces.append("" if waits else piece)
+            start = start if waits else stop
+        return pieces
 
     def decode_stream(self, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
         """The text that `tokens` add to `prompt`, in pieces as they come."""
@@ -74,7 +97,7 @@ class Tokenizer(ABC):
     def save(self, folder: Path, pretrained: bool = False) -> None:
         """For transformers' `AutoTokenizer` and for `load_tokenizer`.
 
-        We train without a begin-of-text token, so only a `pretrained` model's tokenizer goes on adding its own.
+        A model from scratch is trained without a begin-of-text token, so only a `pretrained` one's goes on adding it.
         """
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self._files(pretrained).items():
@@ -85,6 +108,7 @@ class ByteTokenizer(Tokenizer):
     vocab_size = BYTE_VOCABULARY
     end_of_text = 255  # UTF-8 never uses this byte
     fingerprint = "bytes"
+    byte_lengths = (np.arange(BYTE_VOCABULARY) != end_of_text).astype(np.int64)
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -124,6 +148,13 @@ class LibraryTokenizer(Tokenizer):
         self._settings = {key: settings[key] for key in _KEPT if settings.get(key)} | {"eos_token": end}
         self.vocab_size = max(inner.get_vocab().values()) + 1  # ids may have gaps
         self.end_of_text = inner.token_to_id(end)
+        self.named_tokens = {key: value for key, value in self._settings.items() if key.endswith("_token")}
+        self.added_tokens = [token.content for token in inner.get_added_tokens_decoder().values()]
+        self.chat_template = _default_template(settings.get("chat_template"))
+        if self._processor:
+            text = inner.encode(end, add_special_tokens=False)
+            served = self._processor.process(text)
+            self.prefix = served.ids[: served.special_tokens_mask.index(0)]
 
     def encode(self, text: str) -> list[int]:
         with _explained():
@@ -133,6 +164,28 @@ class LibraryTokenizer(Tokenizer):
         with _explained():
             encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, self.dtype) for encoding in encodings]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        with _explained():
+            encodings = self._inner.encode_batch(texts, add_special_tokens=False)
+        return [(np.array(each.ids, self.dtype), np.array(each.offsets).reshape(-1, 2)) for each in encodings]
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        inner, lengths = self._inner, np.zeros(self.vocab_size, np.int64)
+        definition, vocabulary = json.loads(inner.to_str()), inner.get_vocab(with_added_tokens=False)
+        ids = list(vocabulary.values())
+        if '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]]):
+            lengths[ids] = list(map(len, vocabulary))  # it spells a byte as a character
+        else:  # after another token, since the first of a text loses its space
+            before = len(self.decode([self.end_of_text]).encode())
+            texts = inner.decode_batch([[self.end_of_text, each] for each in ids], skip_special_tokens=False)
+            lengths[ids] = [len(text.encode()) - before for text in texts]
+            lengths[[each for token, each in vocabulary.items() if re.fullmatch("<0x[0-9A-F]{2}>", token)]] = 1
+        for each, token in inner.get_added_tokens_decoder().items():
+            lengths[each] = 0 if token.special else len(token.content.encode())
+        lengths[self.end_of_text] = 0
+        return lengths
 
     def encode_prompt(self, text: str) -> list[int]:
         with _explained():
@@ -150,20 +203,25 @@ class LibraryTokenizer(Tokenizer):
     def _files(self, pretrained: bool = False) -> dict[str, Any]:
         generic = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         definition = json.loads(self._inner.to_str()) | {"post_processor": self._post_processor if pretrained else None}
-        return {_DEFINITION: definition, _SETTINGS: self._settings | generic}
+        return {DEFINITION: definition, SETTINGS: self._settings | generic}
 
 
 def load_tokenizer(spec: str) -> Tokenizer:
     """`spec` is `bytes`, a tokenizer.json, a folder that holds one, or a name on the Hugging Face Hub."""
     if spec == "bytes":
         return ByteTokenizer()
-    path = Path(spec).expanduser()
-    if path.is_dir():
-        path /= _DEFINITION
-    elif not path.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec) and path.suffix.lower() != ".json":
-        path = _download(spec)
-    require(path.is_file(), f"data.tokenizer={spec}: there is no file {path}. {_CHOICES}")
-    return _read(path)
+    path = find_definition(spec)
+    inner, settings = read_tokenizer(path)
+    ends = [settings.get("eos_token"), *_USUAL_ENDS]
+    end = next((each for each in ends if isinstance(each, str) and inner.token_to_id(each) is not None), None)
+    if end is None:
+        raise UserError(
+            f"{path} has no end-of-text token to put between documents. Name one of its tokens in a {SETTINGS} "
+            'beside it: {"eos_token": "..."}.'
+        )
+    tokenizer = LibraryTokenizer(inner, end, settings)
+    is_bytes = tokenizer.vocab_size == BYTE_VOCABULARY and tokenizer._files() == ByteTokenizer()._files()
+    return ByteTokenizer() if is_bytes else tokenizer
 
 
 def vocab_size_of(config: DataConfig) -> int:
@@ -178,63 +236,10 @@ def _explained() -> Iterator[None]:
         raise UserError(f"data.tokenizer cannot encode this text: {error}. Choose another tokenizer.") from error
 
 
-def _read(path: Path) -> Tokenizer:
-    import tokenizers
-
-    definition = _read_json(path)
-    try:
-        inner = tokenizers.Tokenizer.from_str(json.dumps(definition))
-    except Exception as error:  # the library raises nothing narrower
-        raise UserError(f"{path} is not a file of the tokenizers library: {error}. {_CHOICES}") from error
-    settings = _read_json(path.with_name(_SETTINGS)) if path.with_name(_SETTINGS).is_file() else {}
-    if (template := path.with_name("chat_template.jinja")).is_file():
-        settings["chat_template"] = template.read_text(encoding="utf-8")
-    for key in [key for key in settings if key.endswith("_token") and isinstance(settings[key], dict)]:
-        settings[key] = settings[key].get("content")
-    ends = [settings.get("eos_token"), *_USUAL_ENDS]
-    end = next((each for each in ends if isinstance(each, str) and inner.token_to_id(each) is not None), None)
-    if end is None:
-        raise UserError(
-            f"{path} has no end-of-text token to put between documents. Name one of its tokens in a {_SETTINGS} "
-            'beside it: {"eos_token": "..."}.'
+def _default_template(given: Any) -> str | None:
+    """Some tokenizers list several by name."""
+    if isinstance(given, list):
+        given = next(
+            (each.get("template") for each in given if isinstance(each, dict) and each.get("name") == "default"), None
         )
-    tokenizer = LibraryTokenizer(inner, end, settings)
-    is_bytes = tokenizer.vocab_size == BYTE_VOCABULARY and tokenizer._files() == ByteTokenizer()._files()
-    return ByteTokenizer() if is_bytes else tokenizer
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as JSON: {error}. {_CHOICES}") from error
-    require(isinstance(content, dict), f"{path} holds no JSON object. {_CHOICES}")
-    return content
-
-
-def _download(name: str) -> Path:
-    """A copy from an earlier run comes first: compute nodes are often offline, and the ids must not change mid-run."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    try:
-        known = {file: try_to_load_from_cache(name, file) for file in (_SETTINGS, _DEFINITION)}
-        if known[_SETTINGS] is not None and isinstance(cached := known[_DEFINITION], str):
-            return Path(cached)
-        # A download retries for minutes where a firewall drops packets; this asks once.
-        get_hf_file_metadata(hf_hub_url(name, _DEFINITION), timeout=_HUB_SECONDS)
-        path = Path(hf_hub_download(name, _DEFINITION))
-        for file in ("chat_template.jinja", _SETTINGS):
-            try:
-                hf_hub_download(name, file)
-            except EntryNotFoundError as error:
-                # Settings that could not be fetched may exist, and name another end-of-text token than we would guess.
-                if file == _SETTINGS and isinstance(error, LocalEntryNotFoundError):
-                    raise
-        return path
-    except Exception as error:  # of the Hub's client, or of whichever HTTP library its version uses
-        reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise UserError(
-            f"data.tokenizer={name} is no file or folder, and the Hub gave no {_DEFINITION} for it: {reason}\n"
-            f"{_CHOICES} A gated model needs `hf auth login`."
-        ) from error
+    return given if isinstance(given, str) else None

@@ -1,6 +1,7 @@
 """The bytes that one micro-batch's forward pass keeps for backward, following moe/model/ line by line."""
 
 from moe.config.schema import Config
+from moe.kernels.attention.operators import LARGEST_HEAD
 from moe.plan.dispatch import expert_rows, micro_tokens, rows_per_peer
 from moe.registry import BACKENDS
 from moe.training.precision import DTYPES
@@ -44,6 +45,10 @@ class Activations:
         if model.kv_rank is not None:  # the latents, and the unrotated keys, which share a buffer with the values
             kept += self.normed(model.kv_rank + (model.q_rank or 0))
             kept += self.tokens * model.heads * (model.head_size - model.rotary_size) * self.item
+        data = self.config.data
+        skips = self.fused and self.item == 2 and max(model.head_size, value_size) <= LARGEST_HEAD
+        if (data.document_mask or data.has_chats) and not skips:  # the dense mask
+            kept += self.tokens * data.seq_len * self.item
         # Where no fused attention kernel applies, PyTorch keeps the probabilities, in fp32.
         unfused = value_size != model.head_size if self.on_cpu else self.item == 4 and key_heads != model.heads
         return kept + unfused * self.tokens * model.heads * self.config.data.seq_len * 4

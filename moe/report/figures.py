@@ -11,7 +11,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from matplotlib.typing import LineStyleType
 
 from moe.report.noise import estimate
+from moe.report.runs import StoredLoad, printable
 from moe.report.settings import Setting
+from moe.runs.heat_map import load_figure
 
 # All dark enough to carry a white number. The first five stay apart for colour-blind readers.
 _COLOURS = (
@@ -66,6 +68,18 @@ def curve_figure(settings: Sequence[Setting], metric: str) -> Figure:
 
 def trade_off_figure(settings: Sequence[Setting]) -> Figure:
     return _panel(lambda axes: _draw_trade_off(axes, settings), 3.9)
+
+
+def source_figure(load: StoredLoad, at: int) -> Figure:
+    """The heat map of the layer at index `at`, with a row for each source."""
+    rows = range(len(load.sources))
+    figure = load_figure(rows, [counts[at] for counts in load.sources.values()])
+    figure.set_figheight(max(figure.get_figheight(), 1 + 0.16 * len(rows)))
+    axes = figure.axes[0]
+    axes.set_yticks(rows, [printable(name)[:24] for name in load.sources], parse_math=False)
+    axes.set_ylabel("")
+    axes.set_title(f"Layer {load.layers[at]}; black is unused", loc="left", fontsize=10)
+    return figure
 
 
 def _panel(draw: Callable[[Axes], None], height: float) -> Figure:

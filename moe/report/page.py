@@ -2,40 +2,46 @@
 
 import base64
 import io
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 
 from matplotlib.figure import Figure
 
-from moe.report.figures import CURVES, colour, curve_figure, trade_off_figure
-from moe.report.runs import Run, printable
+from moe.report.figures import CURVES, colour, curve_figure, source_figure, trade_off_figure
+from moe.report.runs import Run, StoredLoad, printable
 from moe.report.settings import Setting
 from moe.report.table import Table, configs_table, left_out_table, notes, runs_table, settings_table
 from moe.runs.heat_map import load_figure
 
 
 def render_page(title: str, runs: Sequence[Run], settings: Sequence[Setting]) -> str:
+    parts = [f"<p>Settings: {len(settings)}. Finished runs: {sum(run.finished for run in runs)} of {len(runs)}.</p>"]
+    if settings:
+        parts += [html_table(settings_table(settings, intervals=True)), f"<p>{escape(' '.join(notes(settings)))}</p>"]
+    parts += _left_out(runs, settings)
+    if settings:
+        parts += [*_plots(settings), *_heat_maps(settings), *_sources(settings), *_details(settings)]
+    return html_page(title, parts)
+
+
+def html_page(title: str, parts: Sequence[str], style: str = "") -> str:
+    """`style` is added to that of page.css."""
     title = escape(printable(title))
-    parts = [
+    head = [
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{title}</title>",
-        f"<style>\n{files('moe.report').joinpath('page.css').read_text(encoding='utf-8')}</style>\n</head>\n<body>",
-        f"<h1>{title}</h1>",
-        f"<p>Settings: {len(settings)}. Finished runs: {sum(run.finished for run in runs)} of {len(runs)}.</p>",
+        f"<style>\n{files('moe.report').joinpath('page.css').read_text(encoding='utf-8')}{style}</style>",
+        f"</head>\n<body>\n<h1>{title}</h1>",
     ]
-    if settings:
-        parts += [_table(settings_table(settings, intervals=True)), f"<p>{escape(' '.join(notes(settings)))}</p>"]
-    parts += _left_out(runs, settings)
-    if settings:
-        parts += [*_plots(settings), *_heat_maps(settings), *_details(settings)]
-    return "\n".join([*parts, "</body>\n</html>\n"])
+    return "\n".join([*head, *parts, "</body>\n</html>\n"])
 
 
 def _left_out(runs: Sequence[Run], settings: Sequence[Setting]) -> Iterator[str]:
     if (table := left_out_table(runs, settings)).rows:
-        yield "<h2>Left out of the means</h2>" + _table(table)
+        yield "<h2>Left out of the means</h2>" + html_table(table)
     for run in runs:
         if run.state == "failed":
             yield _folded(f"The error of {run.name}", f"<pre>{escape(run.reason)}</pre>")
@@ -61,17 +67,20 @@ def _plots(settings: Sequence[Setting]) -> Iterator[str]:
     yield legend + _grid(_image(curve_figure(settings, metric), name) for metric, name in CURVES.items())
 
 
+def _loads(settings: Sequence[Setting]) -> Iterator[tuple[Setting, Run, StoredLoad]]:
+    """One run a setting: expert 3 of one seed has nothing to do with expert 3 of another, so there is no mean."""
+    for setting in settings:
+        runs = sorted(setting.runs, key=lambda run: not run.finished)
+        yield from itertools.islice(((setting, run, run.load) for run in runs if run.load), 1)
+
+
 def _heat_maps(settings: Sequence[Setting]) -> Iterator[str]:
     pictures = []
-    for setting in settings:
-        # One run a setting: expert 3 of one seed has nothing to do with expert 3 of another, so there is no mean.
-        loads = ((run, run.load) for run in sorted(setting.runs, key=lambda run: not run.finished) if run.load)
-        if first := next(loads, None):
-            run, load = first
-            which = printable(f"seed {run.config.get('seed')}, step {load.step}, {run.state}")
-            caption = f"{_chip(setting.number)}<span>{escape(setting.label)} <small>{escape(which)}</small></span>"
-            image = _image(load_figure(load.layers, load.counts), f"Load by layer and expert of {setting.label}")
-            pictures.append(f"<figure><figcaption>{caption}</figcaption>{image}</figure>")
+    for setting, run, load in _loads(settings):
+        which = printable(f"seed {run.config.get('seed')}, step {load.step}, {run.state}")
+        caption = f"{_chip(setting.number)}<span>{escape(setting.label)} <small>{escape(which)}</small></span>"
+        image = _image(load_figure(load.layers, load.counts), f"Load by layer and expert of {setting.label}")
+        pictures.append(f"<figure><figcaption>{caption}</figcaption>{image}</figure>")
     yield "<h2>Expert load</h2>"
     if pictures:
         yield "<p>On the validation text, for one run of each setting. Every map has the same scale.</p>"
@@ -80,14 +89,39 @@ def _heat_maps(settings: Sequence[Setting]) -> Iterator[str]:
         yield "<p>No run has an expert_load.json. A run writes one when it validates.</p>"
 
 
+def _sources(settings: Sequence[Setting]) -> Iterator[str]:
+    if not (mixed := [(setting, run, load) for setting, run, load in _loads(settings) if load.sources]):
+        return
+    yield (
+        "<h2>Expert load by source</h2><p>On each source's validation text, in the first, the middle and the last "
+        "layer. An expert that is red for one source and blue for the others has specialised.</p>"
+    )
+    for setting, run, load in mixed:
+        last = next((row for row in run.rows if row["step"] == load.step), {})
+        rows = [
+            [printable(name), _number(last.get(f"tokens/{name}"), ",.0f"), _number(last.get(f"val_loss/{name}"), ".4f")]
+            for name in load.sources
+        ]
+        yield f"<h3>{_chip(setting.number)} {escape(setting.label)}</h3>"
+        yield html_table(Table(["source", "tokens trained on", "val loss"], rows, 2))
+        yield _grid(
+            _image(source_figure(load, at), f"Load by source and expert in layer {load.layers[at]} of {setting.label}")
+            for at in sorted({0, len(load.layers) // 2, len(load.layers) - 1})
+        )
+
+
+def _number(value: object, form: str) -> str:
+    return format(value, form) if isinstance(value, int | float) else "-"
+
+
 def _details(settings: Sequence[Setting]) -> Iterator[str]:
     yield "<h2>Details</h2>"
-    yield _folded("Each finished run", _table(runs_table(settings)))
+    yield _folded("Each finished run", html_table(runs_table(settings)))
     if len(settings) > 1:
-        yield _folded("Every key that differs, as resolved", _table(configs_table(settings)))
+        yield _folded("Every key that differs, as resolved", html_table(configs_table(settings)))
 
 
-def _table(table: Table) -> str:
+def html_table(table: Table) -> str:
     first_number = len(table.header) - table.numeric
 
     def line(tag: str, cells: Sequence[str]) -> str:

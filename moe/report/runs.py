@@ -24,6 +24,7 @@ class StoredLoad(NamedTuple):
     step: int
     layers: list[int]
     counts: list[list[int]]  # [L, E]
+    sources: dict[str, list[list[int]]]  # the same for each source of a mix
 
 
 @dataclass
@@ -140,7 +141,8 @@ def _read_json(path: Path) -> dict[str, Any] | None:
 
 def _read_rows(path: Path) -> list[dict[str, Any]]:
     # A deep model logs hundreds of per-layer keys a row, which the report does not show.
-    rows = {row["step"]: {key: value for key, value in row.items() if "/layer_" not in key} for row in read_rows(path)}
+    by_layer = re.compile(r"(?!tokens/|val_loss/).*/layer_")
+    rows = {row["step"]: {key: row[key] for key in row if not by_layer.match(key)} for row in read_rows(path)}
     return [rows[step] for step in sorted(rows)]
 
 
@@ -149,15 +151,24 @@ def _read_load(path: Path) -> StoredLoad | None:
     try:
         if (content := _read_json(path)) is None:
             return None
-        layers, counts = [int(layer) for layer in content["layers"]], np.array(content["counts"], dtype=np.int64)
-        if counts.ndim != 2 or len(counts) != len(layers) or counts.min() < 0:
-            raise ValueError("it does not hold one row of counts a layer")
-        return StoredLoad(int(content["step"]), layers, counts.tolist())
+        layers = [int(layer) for layer in content["layers"]]
+        sources = {name: _counts(each, layers) for name, each in dict(content.get("sources", {})).items()}
+        counts = _counts(content["counts"], layers)
+        if any(len(each[0]) != len(counts[0]) for each in sources.values()):
+            raise ValueError("its sources differ in their number of experts")
+        return StoredLoad(int(content["step"]), layers, counts, sources)
     except UserError:
         raise
     except (OSError, ValueError, TypeError, KeyError, OverflowError) as error:
         log.warning(f"{path} is damaged, and gets no heat map: {error}.")
         return None
+
+
+def _counts(stored: Any, layers: list[int]) -> list[list[int]]:
+    counts = np.array(stored, dtype=np.int64)
+    if counts.ndim != 2 or len(counts) != len(layers) or counts.min() < 0:
+        raise ValueError("it does not hold one row of counts a layer")
+    return counts.tolist()
 
 
 def _is_finite(value: Any) -> bool:

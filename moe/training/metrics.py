@@ -1,5 +1,6 @@
 """The numbers of a logged step. All of it runs on the host."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -7,16 +8,50 @@ import torch
 from torch import Tensor
 
 from moe.config.schema import Config
+from moe.data.corpus import Source
+from moe.data.stream import Consumed
 from moe.model.decoder import Decoder
 from moe.model.flops import peak_tokens_per_second
 from moe.routing.health import dead_share, load_entropy, max_violation
+from moe.runs.expert_load import ExpertLoad
+from moe.training.scoring import Score
 from moe.training.step.objective import StepTotals
+
+
+def describe_tokens(consumed: Consumed) -> dict[str, float]:
+    return {"train/tokens": consumed.tokens, **{f"tokens/{name}": count for name, count in consumed.by_name.items()}}
+
+
+def describe_validation(
+    sources: Sequence[Source], scores: Sequence[Score], layers: Sequence[int]
+) -> tuple[dict[str, float], ExpertLoad]:
+    """The totals weigh each source as training does, whatever the size of its held-out part."""
+    weights = [source.weight / sum(each.weight for each in sources) for source in sources]
+    named = {source.name: score for source, score in zip(sources, scores, strict=True) if source.name is not None}
+    loss = sum(weight * score.loss for weight, score in zip(weights, scores, strict=True))
+    bytes_per_token = sum(
+        weight * max(1, score.bytes) / max(1, score.tokens) for weight, score in zip(weights, scores, strict=True)
+    )
+    slots = [int(score.counts[0].sum()) for score in scores]
+    scaled = (
+        each.counts.double() * weight * sum(slots) / own
+        for each, weight, own in zip(scores, weights, slots, strict=True)
+    )
+    counts = torch.stack(list(scaled)).sum(0).round().long()
+    metrics = {
+        "val/loss": loss,
+        "val/bits_per_byte": loss / math.log(2) / bytes_per_token,
+        "val/max_violation": max_violation(counts).mean().item(),
+        **{f"val_loss/{name}": score.loss for name, score in named.items()},
+    }
+    return metrics, ExpertLoad(
+        list(layers), counts.tolist(), {name: each.counts.tolist() for name, each in named.items()}
+    )
 
 
 def describe_step(config: Config, decoder: Decoder, step: int, totals: StepTotals) -> dict[str, float]:
     balance, device = config.balance, totals.counts.device
-    metrics: dict[str, float] = {"train/tokens": step * config.data.global_batch * config.data.seq_len}
-    metrics |= {f"schedule/{name}": balance.strength(name, step) for name in balance.schedule}
+    metrics = {f"schedule/{name}": balance.strength(name, step) for name in balance.schedule}
     if config.moe.capacity_factor is not None:
         metrics["moe/dropped_share"] = (totals.dropped / totals.counts.sum()).item()
     if config.layout.ep > 1:

@@ -1,28 +1,28 @@
 """The Lightning module. One Lightning batch is one optimizer step."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning import LightningModule
 from torch import Tensor
 
 from moe.config.schema import Config
-from moe.data.stream import Batch
+from moe.data.stream import Batch, TokenStream
 from moe.model.decoder import DecoderOutput
 from moe.model.weights import WeightSource
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
-from moe.routing.health import max_violation
 from moe.runs.expert_load import ExpertLoad
 from moe.training.building import materialize, outline_decoder
 from moe.training.callbacks.stopper import Stop
-from moe.training.metrics import Speedometer, describe_step
+from moe.training.metrics import Speedometer, describe_step, describe_tokens, describe_validation
 from moe.training.optim.adamw import AdamW
 from moe.training.optim.build import build_optimizer
 from moe.training.optim.learning_rate import LearningRate
+from moe.training.scoring import Scorer
 from moe.training.step.divergence import DivergenceGuard, require_finite
-from moe.training.step.objective import Objective, add_up, count_tokens
+from moe.training.step.objective import Objective
 from moe.training.step.runners import CudaGraphStep, EagerStep
-from moe.training.step.terms import CrossEntropy, Sums, build_terms
+from moe.training.step.terms import build_terms
 
 
 class LanguageModel(LightningModule):
@@ -126,28 +126,27 @@ class LanguageModel(LightningModule):
         if logs:
             self.metrics = {name: value.item() for name, value in self._scalars.items()}
             self.metrics["train/lr"] = self.learning_rate(step)
+            self.metrics |= describe_tokens(self._stream.consumed(step))
             self.metrics |= describe_step(self.config, self.decoder, step, self._totals) | self.speedometer.read()
             self._show_callbacks({name: value for name, value in self.metrics.items() if name.startswith("moe/")})
 
     def on_validation_start(self) -> None:
         self.runner.make_room()
-        self._validated: list[Sums] = []
+        self._scorer = Scorer(self._stream.corpus, self.decoder.kernels, self.device)
 
     def validation_step(self, batch: Batch) -> None:
-        output = self(batch)
-        loss, counts = CrossEntropy(self.decoder.kernels).sums(output, batch), output.stats.counts.sum(1)
-        self._validated.append({"loss": loss, "tokens": count_tokens(batch, batch.counted), "counts": counts})
+        self._scorer.add(self(batch), batch)
 
     def on_validation_epoch_end(self) -> None:
-        sums = {name: total.cpu() for name, total in add_up(self._validated).items()}
-        metrics = {
-            "val/loss": sums["loss"].item() / sums["tokens"].item(),
-            "val/max_violation": max_violation(sums["counts"]).mean().item(),
-        }
+        sources, scores = self._stream.corpus.sources, self._scorer.scores()
+        metrics, self.load = describe_validation(sources, scores, self.config.model.moe_layers)
         require_finite(metrics, self.global_step)
         self.metrics |= metrics
-        self.load = ExpertLoad(list(self.config.model.moe_layers), sums["counts"].tolist())
         self._show_callbacks(metrics)
+
+    @property
+    def _stream(self) -> TokenStream:
+        return cast(Any, self.trainer).datamodule.stream
 
     def _show_callbacks(self, metrics: dict[str, Any]) -> None:
         """As `trainer.callback_metrics`. The loggers get `self.metrics`, which Lightning has not rounded to fp32."""

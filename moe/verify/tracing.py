@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe.config.schema import Config
-from moe.data.corpus import BYTE_VOCABULARY, Corpus
 from moe.data.stream import Batch, TokenStream
+from moe.data.tokenizer import BYTE_VOCABULARY
 from moe.model.decoder import DecoderOutput, Replay
 from moe.model.roles import described_parameters
 from moe.parallel.collectives import gather_from_ranks, rank
@@ -23,6 +22,7 @@ from moe.training.module import LanguageModel
 from moe.training.step.objective import Objective, StepTotals
 from moe.training.step.terms import Sums
 from moe.training.strategy import build_trainer
+from moe.verify.corpus import random_corpus
 
 BySequence = dict[tuple[int, ...], Tensor]  # a sequence's tokens -> [L, S, K]
 _TIMINGS = ("perf/tokens_per_s", "perf/mfu")
@@ -52,9 +52,7 @@ def trace_step(config: Config, follow: Trace | None = None) -> Trace:
     """
     trainer = replace(config.trainer, max_steps=2, log_every=1, val_every=None)  # the last step would validate
     config = replace(config, optim=replace(config.optim, clip_norm=None), trainer=trainer)
-    size = config.data.global_batch * config.data.seq_len + 1
-    tokens = np.random.default_rng(config.seed).integers(BYTE_VOCABULARY, size=size)
-    stream = TokenStream(Corpus(tokens, tokens, BYTE_VOCABULARY, ""), config, rank())
+    stream = TokenStream(random_corpus(config), config, rank())
     module = TracedModel(config, follow)
     build_trainer(config, []).fit(module, datamodule=TokenData(stream))
     return module.trace
@@ -114,8 +112,9 @@ class TracedModel(LanguageModel):
                 routing.expert_ids,
                 choose(routing.logits, layer.router.selection_bias, config.router, config.topk),
             )
-            self._slots += given.numel()
-            self._rerouted += int((given[:, :, None] != own[:, None, :]).all(-1).sum())
+            real = given < config.moe.num_experts
+            self._slots += int(real.sum())
+            self._rerouted += int((given[:, :, None] != own[:, None, :]).all(-1)[real].sum())
             if (capacity := expert_capacity(len(given), config.topk.k, config.moe)) is not None:
                 own_drops = over_capacity(given, routing.weights, capacity, config.moe)
                 self._rerouted += int((dropped.flatten(0, 1) != own_drops).sum())

@@ -37,7 +37,7 @@ class Finding:
 
 
 def shrink(config: Config) -> Config:
-    """Keeps the routing, the balance, the backend, the layout and the kind of block.
+    """Keeps the routing, the balance, the backend, the layout, the kind of block and the masks.
 
     Each rank has three micro-batches, since a CUDA graph runs the first, records the second and repeats for the third.
     """

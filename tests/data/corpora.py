@@ -8,7 +8,9 @@ import numpy as np
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from moe.config.data import DataConfig
-from moe.data.corpus import load_corpus
+from moe.data.corpus import Corpus, Source, load_corpus
+from moe.data.sequences import Text
+from moe.data.tokenizer import ByteTokenizer
 
 DOCUMENTS = ['Café "au" lait.\nTwice.', "日本語 😀 \u2028 {]", "the third"]
 JOINED = list(b"\xff".join(text.encode() for text in DOCUMENTS))
@@ -19,12 +21,17 @@ PROSE = Path(argparse.__file__).read_text(encoding="utf-8")[:40_000] + "日本�
 def load(path, **keys):
     path = [str(each) for each in path] if isinstance(path, list) else str(path)
     batches = {"seq_len": 2, "global_batch": 1, "micro_batch": None, "val_fraction": 0.25, "max_val_tokens": None}
-    return load_corpus(DataConfig(**{"path": path, "tokenizer": "bytes"} | batches | keys))
+    (source,) = load_corpus(DataConfig(**{"path": path, "tokenizer": "bytes"} | batches | keys)).sources
+    return source
+
+
+def corpus_of(train, validation, length):
+    return Corpus([Source(None, 1, Text(train, length), Text(validation, length), "")], ByteTokenizer())
 
 
 def tokens(path, **keys):
     corpus = load(path, **keys)
-    return np.concatenate([corpus.train, corpus.validation]).tolist()
+    return np.concatenate([corpus.train.tokens, corpus.validation.tokens]).tolist()
 
 
 def write(path, content):

@@ -44,6 +44,7 @@ def test_the_stored_format(path, folder):
 
 def test_a_moved_file_is_not_tokenized_again_nor_an_untouched_one_read(path, monkeypatch):
     monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    monkeypatch.setattr(cache, "_ALWAYS_HASHED", 0)
     load(path)
     monkeypatch.setattr(corpus, "encode_files", lambda *_: pytest.fail("tokenized"))
     assert tokens(moved := path.rename(path.with_name("b.jsonl"))) == JOINED
@@ -113,7 +114,7 @@ def test_memory_is_far_below_the_size_of_the_corpus(tmp_path, monkeypatch, name)
     path = write(tmp_path / name, gzip.compress(b"[" + b",".join([record] * 2000) + b"]", 1))
     tracemalloc.start()
     try:
-        size, peak = len(load(path).train), tracemalloc.get_traced_memory()[1]
+        size, peak = load(path).train.size, tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert size > 16e6 and peak < 5e6

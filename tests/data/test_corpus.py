@@ -18,7 +18,7 @@ def load(tmp_path):
 
 def test_the_last_tenth_validates(load):
     corpus, content = load(TEXT.encode()), TEXT.encode()
-    assert bytes(corpus.train) == content[:2070] and bytes(corpus.validation) == content[2070:]
+    assert bytes(corpus.train.tokens) == content[:2070] and bytes(corpus.validation.tokens) == content[2070:]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -30,7 +30,7 @@ def test_how_a_file_was_saved_does_not_matter(load, encoding, newline):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"one\ntwo \xe9\n" * 99, "TXT, line 2: byte 8 is not UTF-8"),
+        (b"one\ntwo \xe9\n" * 99, "TXT, line 2: the byte 0xE9 is not UTF-8"),
         ("text".encode("utf-16-le") * 99, "line 1: a NUL character"),
         (b"", "too short"),
         (b"x" * 60, "data.seq_len=64"),
@@ -50,5 +50,5 @@ def test_unreadable_paths(tmp_path, name, words):
 
 
 def test_the_default_is_the_standard_library():
-    corpus = load_corpus(compose().data)
-    assert len(corpus.train) > 2_000_000 and b"class ArgumentParser(" in bytes(corpus.train)
+    (corpus,) = load_corpus(compose().data).sources
+    assert corpus.train.size > 2_000_000 and b"class ArgumentParser(" in bytes(corpus.train.tokens)

@@ -2,13 +2,15 @@ import codecs
 import gzip
 import io
 import json
+import lzma
+import tarfile
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 import zstandard
 
-from moe.data import records, text
+from moe.data.reading import records, text
 from moe.errors import UserError
 from tests.data.corpora import DOCUMENTS, JOINED, LINES, tokens, write
 
@@ -20,6 +22,12 @@ def parquet(values, name="text", kind=None):
     table = pyarrow.table({"id": range(len(values)), name: pyarrow.array(values, kind)})
     pyarrow.parquet.write_table(table, buffer := io.BytesIO(), row_group_size=2)
     return buffer.getvalue()
+
+
+def tar(content):
+    member = tarfile.TarInfo("a.jsonl")
+    member.size = len(content)
+    return member.tobuf() + content.ljust(10240, b"\0")
 
 
 SAVED = {
@@ -37,6 +45,9 @@ SAVED = {
     "members.JSON.GZ": gzip.compress(RAW[:30]) + gzip.compress(RAW[30:]),
     "frames.jsonl.zst": zstandard.compress(RAW[:30]) + zstandard.compress(RAW[30:]),
     "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0abcd" + zstandard.compress(RAW),
+    "long.jsonl.zst": b"\x28\xb5\x2f\xfd\0\xa8" + (8 * len(RAW) + 1).to_bytes(3, "little") + RAW,  # a window of 2 GB
+    "packed.jsonl": gzip.compress(RAW),
+    "wide.jsonl.xz": lzma.compress(LINES.encode("utf-32")),
     "unpacked.jsonl.gz": RAW,
     "table.PARQUET": parquet([*DOCUMENTS, ""]),
     "binary.parquet.gzip": parquet([each.encode() for each in DOCUMENTS]),
@@ -51,9 +62,9 @@ BROKEN = {
     "null.jsonl": (RAW + b'{"text": null}', "line 4, column 1: 'text' is null"),
     "half.jsonl": (RAW + rb'{"text": "\ud83d"}', "line 4, column 1: .*surrogate"),
     "deep.jsonl": (b'{"a":' + b"[" * 50_000, "line 1, column 1: unreadable JSON"),
-    "latin.jsonl": (RAW + b'{"text": "\xe9"}', f"line 4: byte {len(RAW) + 10} is not UTF-8"),
+    "latin.jsonl": (RAW + b'{"text": "\xe9"}', "line 4: the byte 0xE9 is not UTF-8"),
     "cut.json": ('[{"text": "a"}, {"text": "b"}', "line 1, column 30: expected , or ].*end of the file"),
-    "cut.txt": ("one\rtwo\ré".encode()[:-1], "line 3: byte 8 is not UTF-8"),
+    "cut.txt": ("one\rtwo\ré".encode()[:-1], "line 3: the byte 0xC3 is not UTF-8"),
     "cut.jsonl.gz": (gzip.compress(RAW)[:-9], "damaged or cut short"),
     "cut.jsonl.zst": (zstandard.compress(RAW)[:-3], "damaged or cut short"),
     "junk.jsonl.zst": (zstandard.compress(RAW) + b"junk" * 9, "damaged or cut short"),
@@ -63,7 +74,10 @@ BROKEN = {
     "latin.parquet": (parquet([b"a", b"\xe9"]), "row 2: byte 0 of 'text' is not UTF-8"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "table.csv": ("id,text\n1,words\n", "is a table"),
-    "all.zip": (b"PK\x03\x04" + RAW, "is a zip file"),
+    "all.tar.gz": (gzip.compress(tar(RAW)), "is a tar archive"),
+    "ids.dat": (bytes([7, 0, 9, 1] * 99), "a NUL character.*token ids"),
+    "half.txt": ("é\n".encode("utf-16")[:-1], "truncated data"),
+    "all.zip": (b"PK\x03\x04\x14\0\0\0" + RAW, "is a zip file"),
 }
 
 
@@ -101,5 +115,5 @@ def test_an_endless_record_is_refused_at_the_limit(monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD", 10_000)
     source = iter([LINES + '{"text": "', *["x" * 100] * 1000])
     with pytest.raises(UserError, match="line 4, column 1: a record of more than 10,000"):
-        list(records.read_json("a.jsonl", source, "text"))
+        list(records.read_json("a.jsonl", source, records.Fields([], "", dict)))
     assert len(list(source)) > 890

@@ -24,14 +24,15 @@ def test_a_folder_gives_its_data_files_in_sorted_order(folder):
 
 
 def test_a_glob_gives_what_it_matches(folder):
-    (folder / "a" / "circle").unlink()
+    (folder / "a" / "second circle").symlink_to(folder / "a")
     assert documents(folder / "**/*.txt") == ["a/z.txt", "a.txt", "b.txt"]
     assert documents(folder / "*.py") == ["code.py"]
 
 
 def test_a_list_on_the_command_line_keeps_its_order(folder):
-    corpus = load_corpus(compose([f"data.path=[{folder}/b.txt,{folder}/a,{folder}/*.py]", "data.seq_len=2"]).data)
-    assert bytes(corpus.train) + bytes(corpus.validation) == b"b.txt\xffa/z.txt\xffcode.py"
+    data = compose([f"data.path=[{folder}/b.txt,{folder}/a,{folder}/*.py]", "data.seq_len=2"]).data
+    (source,) = load_corpus(data).sources
+    assert bytes(source.train.tokens) + bytes(source.validation.tokens) == b"b.txt\xffa/z.txt\xffcode.py"
 
 
 @pytest.mark.parametrize("value", ["[]", "''", "[a,null]", "[[a]]", "{a:b}"])

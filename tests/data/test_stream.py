@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from moe.commands.hydra_app import compose
-from moe.data.corpus import Corpus
 from moe.data.shuffle import shuffled
 from moe.data.stream import TokenStream
+from tests.data.corpora import corpus_of
 
 # Each token is its own position.
-CORPUS = Corpus(np.arange(16 * 4 + 3), np.arange(43), 256, "")
+CORPUS = corpus_of(np.arange(16 * 4 + 3), np.arange(43), 4)
 
 
 @functools.cache

@@ -3,12 +3,13 @@ import struct
 
 import numpy as np
 import pytest
+import torch
 
 from moe.commands.hydra_app import compose
-from moe.data.corpus import Corpus
+from moe.data.corpus import load_corpus
 from moe.data.stream import TokenStream
 from moe.errors import UserError
-from tests.data.corpora import JOINED, LINES, load, tokens, write
+from tests.data.corpora import JOINED, LINES, corpus_of, load, tokens, write
 
 IDS = np.random.default_rng(0).integers(256, size=300).tolist()
 
@@ -36,7 +37,7 @@ def test_megatron(tmp_path, code, name):
 
 def test_nanogpt_is_read_in_place(tmp_path):
     path = write(tmp_path / "train.BIN", pack(IDS))
-    assert tokens(path) == IDS and load(path).train.filename == path
+    assert tokens(path) == IDS and load(path).train.tokens.filename == path
 
 
 @pytest.mark.parametrize(("magic", "code"), [(20240520, "H"), (20240801, "I")])
@@ -54,11 +55,19 @@ def test_wide_ids_must_be_declared(tmp_path):
 def test_shards_give_the_batches_of_one_array(tmp_path):
     for number, (start, stop) in enumerate(itertools.pairwise([0, 5, 5, 6, 250, 300])):
         write(tmp_path / f"{number}.bin", pack(IDS[start:stop]))
-    config = compose(["data.seq_len=8", "data.global_batch=28", "trainer.max_steps=1"])
-    whole = Corpus(np.array(IDS[:225]), np.array(IDS[225:]), 256, "")
-    ours, expected = (TokenStream(corpus, config) for corpus in (load(tmp_path), whole))
+    config = compose(
+        [
+            "data.seq_len=8",
+            "data.global_batch=28",
+            "trainer.max_steps=1",
+            f"data.path={tmp_path}",
+            "data.val_fraction=0.25",
+        ]
+    )
+    whole = corpus_of(np.array(IDS[:225]), np.array(IDS[225:]), 8)
+    ours, expected = (TokenStream(corpus, config) for corpus in (load_corpus(config.data), whole))
     for batch, other in zip([*ours, *ours.validation()], [*expected, *expected.validation()], strict=True):
-        assert [field.tolist() for field in batch] == [field.tolist() for field in other]
+        assert batch.map(torch.Tensor.tolist) == other.map(torch.Tensor.tolist)
 
 
 def test_the_fingerprint_is_that_of_the_same_tokens_as_text(tmp_path):

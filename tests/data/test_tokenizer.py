@@ -7,7 +7,7 @@ import tokenizers
 from moe.data import encoding
 from moe.data.tokenizer import load_tokenizer
 from moe.errors import UserError
-from tests.data.corpora import DOCUMENTS, LINES, PROSE, load, tokens, train_tokenizer, write
+from tests.data.corpora import DOCUMENTS, LINES, PROSE, tokens, train_tokenizer, write
 
 TRICKY = " Hé ÿ\xad <|endoftext|> </s>\0\n\n 日本 😀 . n't" + "".join(map(chr, range(1, 0x800, 3)))
 
@@ -37,7 +37,7 @@ def test_documents_are_whole_and_joined_by_the_end_token(tmp_path):
     assert tokens(path, tokenizer=spec) == [*first, 0, *second, 0, *third]
     write(tmp_path / "tokenizer_config.json", json.dumps({"eos_token": {"content": "<s>"}}))
     assert tokens(path, tokenizer=spec) == [*first, 1, *second, 1, *third]
-    assert load(path, tokenizer=spec).vocab_size == library.get_vocab_size()
+    assert load_tokenizer(spec).vocab_size == library.get_vocab_size()
 
 
 def test_ids_beyond_16_bits(tmp_path):

@@ -1,5 +1,6 @@
 """The schema's keys, as an override names them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -22,5 +23,18 @@ NAME_LISTS = {key for key, kind in TYPES.items() if kind == list[str]}
 TEXT_KEYS = (
     {key for key, kind in TYPES.items() if kind in (str, str | None)} - {"backend.permute_fusion"}  # it takes booleans
     | NAME_LISTS
-    | {"data.path", "logger.name", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir", "hydra.job.name"}
+    | {
+        "data.path",
+        "data.val_path",
+        "logger.name",
+        "hydra.run.dir",
+        "hydra.sweep.dir",
+        "hydra.sweep.subdir",
+        "hydra.job.name",
+    }
 )
+
+
+def outside_mix(key: str) -> str:
+    """A source's key is read like the same key of `data`: data.mix.web.path -> data.path."""
+    return re.sub(r"^data\.mix\.[^.]+\.", "data.", key)

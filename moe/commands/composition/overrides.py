@@ -11,11 +11,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from moe.commands.composition.keys import SECTIONS, TEXT_KEYS
+from moe.commands.composition.keys import SECTIONS, TEXT_KEYS, outside_mix
 from moe.config.limits import MOST_JOBS
 from moe.errors import require
 
-_PATH_KEYS = ("data.path", "data.tokenizer", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
+_PATH_KEYS = ("data.path", "data.val_path", "data.tokenizer", "resume", "init_from", "hydra.run.dir", "hydra.sweep.dir")
 _UNREADABLE = object()
 _GROUPS = {*SECTIONS, "recipe", "callbacks"}
 # One entry of a list or a sweep: quoted, or up to the next comma or bracket.
@@ -25,7 +25,7 @@ _ENTRY = re.compile(r"""\s*'(?:\\.|[^'\\])*'|\s*"(?:\\.|[^"\\])*"|(?:\\.|\$\{.*?
 def with_names_quoted(override: str, in_sweep: bool = False) -> str:
     """Quotes a name that Hydra would read as a number, or refuse for its accents or brackets. Expands a path's `~`."""
     typed_key, equals, value = override.partition("=")
-    key = typed_key.lstrip("+")
+    key = outside_mix(typed_key.lstrip("+"))
     if not equals or key not in TEXT_KEYS | _GROUPS or value.startswith(("range(", "{")):
         return override
     if key in _PATH_KEYS:
@@ -38,12 +38,12 @@ def with_names_quoted(override: str, in_sweep: bool = False) -> str:
         read = _read(entry)
         # A key turns a whole number back into the same digits, but a group takes only text.
         survives = isinstance(read, str | None) or (key in TEXT_KEYS and type(read) is int and str(read) == entry)
-        return match[0] if survives or value.startswith("(", match.end()) else _quoted(entry)
+        return match[0] if survives or value.startswith("(", match.end()) else quoted(entry)
 
     by_entry = _ENTRY.sub(quote_entry, value)
     # Outside a sweep, the commas in a name that Hydra cannot read are part of it.
     is_one_name = not value.startswith(("[", "'", '"')) and _read(by_entry if in_sweep else value) is _UNREADABLE
-    return f"{typed_key}={_quoted(value) if is_one_name else by_entry}"
+    return f"{typed_key}={quoted(value) if is_one_name else by_entry}"
 
 
 def _read(value: str) -> object:
@@ -53,7 +53,7 @@ def _read(value: str) -> object:
         return _UNREADABLE
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 

@@ -55,11 +55,7 @@ def _load(
     length: tl.tensor,
 ) -> tl.tensor:
     pointers = _pointers(tensor, tl.minimum(tokens, length - 1), head, HEADS, SIZE, PADDED, length)
-    if SIZE == PADDED:
-        tile = tl.load(pointers)
-    else:
-        tile = tl.load(pointers, tl.arange(0, PADDED)[None, :] < SIZE, 0.0)
-    return tile
+    return tl.load(pointers) if SIZE == PADDED else tl.load(pointers, tl.arange(0, PADDED)[None, :] < SIZE, 0.0)
 
 
 @triton.jit

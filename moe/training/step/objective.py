@@ -82,7 +82,7 @@ class Objective:
         }
 
     def totals(self, parts: Sequence[Sums]) -> StepTotals:
-        sums = add_up(parts)
+        sums = _add_up(parts)
         terms = {term.name: term.total(sums) / tokens for term, tokens in zip(self.terms, self._tokens, strict=True)}
         top_score = sums["stats/top_score_sums"] / sums["stats/tokens"].clamp(min=1)
         return StepTotals(terms, top_score, sums["stats/counts"], sums["stats/dropped"], sums["stats/bytes_sent"])
@@ -98,7 +98,7 @@ def count_tokens(batch: Batch, mask: Tensor | None) -> Tensor:
     return mask.sum()
 
 
-def add_up(parts: Sequence[Sums]) -> Sums:
+def _add_up(parts: Sequence[Sums]) -> Sums:
     """Over the micro-batches of all ranks."""
     return {name: sum_over_ranks(_stacked_sum([part[name] for part in parts])) for name in parts[0]}
 

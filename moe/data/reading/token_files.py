@@ -1,4 +1,4 @@
-"""Files of ready tokens, read where they lie: Megatron's .bin and .idx, nanoGPT's .bin, and llm.c's."""
+"""Files of ready tokens, read where they lie: Megatron's, nanoGPT's, llm.c's, datatrove's and OLMo's."""
 
 import bisect
 import itertools
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from moe.config.data import DataConfig
-from moe.data.files import COMPRESSED, sibling
+from moe.config.data import SourceConfig
 from moe.data.progress import progress_bar
+from moe.data.reading.files import COMPRESSED, sibling
 from moe.data.tokenizer import Tokenizer
 from moe.errors import UserError, require
 
@@ -65,30 +65,40 @@ class Shards:
         return tokens
 
 
-def join(files: Sequence[TokenFile]) -> np.ndarray | Shards:
-    if len(files) == 1:
+Tokens = np.ndarray | Shards
+
+
+def join(files: Sequence[TokenFile], mapped: bool) -> Tokens:
+    """A lone file may be `mapped`, which is faster but keeps it open."""
+    if mapped and len(files) == 1:
         return files[0].mapped()
     starts = [0, *itertools.accumulate(file.count for file in files)]
     return Shards(files, starts, range(starts[-1]))
 
 
-def open_token_file(path: Path, config: DataConfig, vocab_size: int) -> TokenFile:
+def open_token_file(path: Path, config: SourceConfig, vocab_size: int) -> TokenFile:
     require(path.suffix.lower() not in COMPRESSED, f"{path} is compressed. Unpack it: token files are read in place.")
     if index := sibling(path, ".idx"):
         file, source = _open_megatron(path, index), index.name
+    elif path.suffix.lower() == ".ds" and (index := sibling(path, f"{path.suffix}.index")):
+        file, source = _open_datatrove(path, index), index.name
+    elif np.fromfile(path, np.uint8, np.lib.format.MAGIC_LEN).tobytes().startswith(np.lib.format.MAGIC_PREFIX):
+        file, source = _open_numpy(path), "its header"
     elif len(header := np.fromfile(path, "<i4", 3)) == 3 and header[0] in _LLMC_DTYPES:
         file, source = TokenFile(path, np.dtype(_LLMC_DTYPES[header[0]]), _LLMC_HEADER, int(header[2])), "its header"
     else:
         dtype = np.dtype(config.token_dtype).newbyteorder("<")
         file = TokenFile(path, dtype, 0, path.stat().st_size // dtype.itemsize)
-        source = f"data.token_dtype={config.token_dtype}"
-        _check_headerless(file, vocab_size)
+        source = f"{config.key}.token_dtype={config.token_dtype}"
+        _check_headerless(file, config, vocab_size)
     size, expected = path.stat().st_size, file.offset + file.count * file.dtype.itemsize
     require(size == expected, f"{path} has {size:,} bytes, and {source} calls for {expected:,}. Copy it again.")
     return file
 
 
-def checked_tokens(files: Sequence[TokenFile], config: DataConfig, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+def checked_tokens(
+    files: Sequence[TokenFile], source: SourceConfig, tokenizer: Tokenizer, called: str
+) -> Iterator[np.ndarray]:
     """Every token, as tokenizing the text would have given it."""
     with progress_bar("Checking tokens", sum(file.count * file.dtype.itemsize for file in files)) as bar:
         for file in files:
@@ -98,8 +108,9 @@ def checked_tokens(files: Sequence[TokenFile], config: DataConfig, tokenizer: To
                     place = int(np.argmax(ids.astype(np.uint64) >= tokenizer.vocab_size))
                     raise UserError(
                         f"{file.path}, token {start + place} (from 0): id {ids[place]} is beyond the vocabulary of "
-                        f"{tokenizer.vocab_size} that data.tokenizer={config.tokenizer} has. Set data.tokenizer to the "
-                        "one that made the file; nanoGPT's is openai-community/gpt2."
+                        f"{tokenizer.vocab_size} that data.tokenizer={called} has. Set data.tokenizer to the "
+                        "one that made the file; nanoGPT's is openai-community/gpt2. If it has no header or index, "
+                        f"check {source.key}.token_dtype={source.token_dtype} too."
                     )
                 bar.update(ids.nbytes)
                 yield ids.astype(tokenizer.dtype)
@@ -123,12 +134,32 @@ def _open_megatron(path: Path, index: Path) -> TokenFile:
     return TokenFile(path, dtype, 0, int(pointer) // dtype.itemsize + int(length))
 
 
-def _check_headerless(file: TokenFile, vocab_size: int) -> None:
+def _open_datatrove(path: Path, index: Path) -> TokenFile:
+    """Its index lists where each document ends, so the last entry is the number of tokens."""
+    last = np.fromfile(index, "<u8", 1, offset=max(0, index.stat().st_size - 8))
+    count = int(last.sum())
+    return TokenFile(path, np.dtype("<u4" if path.stat().st_size == 4 * count else "<u2"), 0, count)
+
+
+def _open_numpy(path: Path) -> TokenFile:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"Cannot read {path} as a NumPy array: {error}. Save it again as integers.") from error
+    require(
+        array.dtype.kind in "iu" and array.flags.c_contiguous,
+        f"{path} holds {array.dtype} of shape {list(array.shape)}. Save the ids as integers, row by row.",
+    )
+    return TokenFile(path, array.dtype, array.offset, array.size)
+
+
+def _check_headerless(file: TokenFile, config: SourceConfig, vocab_size: int) -> None:
     """Wide ids read as narrow ones are all within the vocabulary, so nothing else would notice."""
-    ids = file.read(0, 4096)
-    if file.dtype.itemsize == 2 and len(ids) >= 64:
-        require(
-            not int(ids[1::2].max()) <= (vocab_size - 1) >> 16 < int(ids[::2].max()),
-            f"{file.path} looks like 32-bit ids: as uint16, every second one is 0 or near it. "
-            "Set data.token_dtype=uint32, or put its Megatron .idx beside it.",
-        )
+    for name in ("int64", "uint32", "uint16"):
+        wide = np.dtype(name).newbyteorder("<")
+        if wide.itemsize > file.dtype.itemsize and len(ids := np.fromfile(file.path, wide, 1 << 16)) >= 8:
+            require(
+                not (ids.min() >= 0 and 0 < int(ids.max()) < vocab_size),
+                f"{file.path} looks like {8 * wide.itemsize}-bit ids: as {config.token_dtype}, every second one is 0 "
+                f"or near it. Set {config.key}.token_dtype={name}, or put its Megatron .idx beside it.",
+            )

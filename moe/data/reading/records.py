@@ -1,40 +1,52 @@
-"""The text of each record of a JSON or Parquet file."""
+"""The records of a JSON or Parquet file, one at a time. A mistake is named with its place."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Generic, TypeVar
 
-from moe.errors import UserError, require
+from moe.errors import UserError
+
+T = TypeVar("T")
 
 MAX_RECORD = 1 << 26  # characters; about twenty times War and Peace
+FIX = "Repair or remove that record."
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # files joined by `cat` or `copy` have byte-order marks and Ctrl-Z inside
 _DECODER = json.JSONDecoder()
-_FIX = "Repair or remove that record."
 
 
-class _Unusable(Exception):
+class Unusable(Exception):
     """What is wrong with a record. Its reader adds the place."""
 
 
-def read_json(path: Path, blocks: Iterator[str], field: str) -> Iterator[str]:
+@dataclass(frozen=True)
+class Fields(Generic[T]):
+    """What is wanted of each record."""
+
+    names: Sequence[str]  # a table's other columns are not read, unless it has none of these
+    example: str
+    parse: Callable[[dict[str, Any]], T]
+
+
+def read_json(path: Path, blocks: Iterator[str], fields: Fields[T]) -> Iterator[T]:
     """Objects one after another, on a line each or indented, or an array of them. Holds one at a time."""
     source = _JsonSource(blocks)
     try:
         while source.peek():
             if not source.take("["):
-                yield source.text_of_record(field)
+                yield source.record(fields)
                 continue
             while not source.take("]"):
-                yield source.text_of_record(field)
+                yield source.record(fields)
                 if not source.take(",") and source.peek() != "]":
-                    raise _Unusable(f"expected , or ] in the array, and found {source.glimpse()}. {_FIX}")
-    except _Unusable as error:
+                    raise Unusable(f"expected , or ] in the array, and found {source.glimpse()}. {FIX}")
+    except Unusable as error:
         raise UserError(f"{path}, {source.place()}: {error}") from error
 
 
-def read_parquet(path: Path, file: BinaryIO, field: str) -> Iterator[str]:
+def read_parquet(path: Path, file: BinaryIO, fields: Fields[T]) -> Iterator[T]:
     import pyarrow
     import pyarrow.parquet
 
@@ -42,20 +54,35 @@ def read_parquet(path: Path, file: BinaryIO, field: str) -> Iterator[str]:
     try:
         # The buffer makes it read page by page; a row group may be the whole file.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
-        names = table.schema_arrow.names
-        require(field in names, f"{path}: {_no_field(field, names)}")
-        for batch in table.iter_batches(64, columns=[field], use_threads=False):
-            for cell in batch.column(0):
-                value = cell.as_py()
-                yield _checked(value.decode() if isinstance(value, bytes) else value, field)
+        wanted = [name for name in table.schema_arrow.names if name in fields.names]
+        for batch in table.iter_batches(64, columns=wanted or None, use_threads=False):
+            for cells in zip(*batch.columns, strict=True):
+                yield fields.parse({name: cell.as_py() for name, cell in zip(batch.schema.names, cells, strict=True)})
                 row += 1
-    except _Unusable as error:
+    except Unusable as error:
         raise UserError(f"{path}, row {row}: {error}") from error
     except UnicodeDecodeError as error:
-        raise UserError(f"{path}, row {row}: byte {error.start} of {field!r} is not UTF-8. {_FIX}") from error
+        raise UserError(f"{path}, row {row}: byte {error.start} of a text is not UTF-8. {FIX}") from error
     except (pyarrow.ArrowException, OSError) as error:
         reason = str(error).strip().rstrip(".")
         raise UserError(f"{path}, row {row}: cannot read it as Parquet: {reason}. Copy it again, unpacked.") from error
+
+
+def checked_text(value: Any, field: str, remedy: str = FIX) -> str:
+    try:
+        text = value.decode() if isinstance(value, bytes) else value
+        if not isinstance(text, str):
+            found = "null" if text is None else f"of type {type(text).__name__}"
+            raise Unusable(f"{field!r} is {found}, not text. {remedy}")
+        if len(text) > MAX_RECORD:
+            raise _too_long()
+        text.encode()
+    except UnicodeDecodeError as error:
+        raise Unusable(f"byte {error.start} of {field!r} is not UTF-8. {FIX}") from error
+    except UnicodeEncodeError as error:
+        half = ascii(text[error.start])
+        raise Unusable(f"{field!r} has {half}, half of a surrogate pair, which is no character. {FIX}") from error
+    return text
 
 
 class _JsonSource:
@@ -77,17 +104,18 @@ class _JsonSource:
         self._at += found
         return found
 
-    def text_of_record(self, field: str) -> str:
+    def record(self, fields: Fields[T]) -> T:
         if self.peek() != "{":
-            raise _Unusable(f'expected a record such as {{"{field}": "..."}}, and found {self.glimpse()}. {_FIX}')
+            raise Unusable(f"expected a record such as {fields.example}, and found {self.glimpse()}. {FIX}")
         record, end = self._decode()
         if end - self._at > MAX_RECORD:
             raise _too_long()
-        if field not in record:
-            raise _Unusable(_no_field(field, record))
-        text = _checked(record[field], field)
+        try:
+            parsed = fields.parse(record)
+        except RecursionError as error:
+            raise Unusable(f"it is nested too deeply. {FIX}") from error
         self._at = end
-        return text
+        return parsed
 
     def glimpse(self) -> str:
         return repr(self._text[self._at : self._at + 30].split("\n")[0]) if self.peek() else "the end of the file"
@@ -105,9 +133,9 @@ class _JsonSource:
                     raise _too_long() from None
                 place = self.place(error.pos)
                 if not (cut_off and self._read_on()):
-                    raise _Unusable(f"broken JSON ({error.msg.removesuffix(' at')} at {place}). {_FIX}") from error
+                    raise Unusable(f"broken JSON ({error.msg.removesuffix(' at')} at {place}). {FIX}") from error
             except (RecursionError, ValueError) as error:
-                raise _Unusable(f"unreadable JSON ({error}). {_FIX}") from error
+                raise Unusable(f"unreadable JSON ({error}). {FIX}") from error
 
     def _read_on(self) -> bool:
         """Doubles what is held, so that a long record is parsed a few times only."""
@@ -127,23 +155,5 @@ class _JsonSource:
         return self._line + lines, column
 
 
-def _checked(value: Any, field: str) -> str:
-    if not isinstance(value, str):
-        found = "null" if value is None else f"of type {type(value).__name__}"
-        raise _Unusable(f"{field!r} is {found}, not text. Remove that record, or set data.text_field to another field.")
-    if len(value) > MAX_RECORD:
-        raise _too_long()
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(value[error.start])
-        raise _Unusable(f"{field!r} has {half}, half of a surrogate pair, which is no character. {_FIX}") from error
-    return value
-
-
-def _no_field(field: str, fields: Iterable[str]) -> str:
-    return f"no field {field!r}. Set data.text_field to one that every record has; here: {str(list(fields))[:200]}."
-
-
-def _too_long() -> _Unusable:
-    return _Unusable(f"a record of more than {MAX_RECORD:,} characters. Split it, or save it as a text file.")
+def _too_long() -> Unusable:
+    return Unusable(f"a record of more than {MAX_RECORD:,} characters. Split it, or save it as a text file.")

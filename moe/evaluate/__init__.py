@@ -1,0 +1,1 @@
+"""`moe eval`: a stored model's loss and routing on a text."""
