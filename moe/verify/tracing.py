@@ -104,14 +104,10 @@ class TracedModel(LanguageModel):
         return output
 
     def _count_rerouted(self, output: DecoderOutput) -> None:
-        config = self.config
-        for layer, routing, dropped in zip(
-            self.decoder.moe_layers(), output.routings, output.stats.dropped, strict=True
-        ):
-            given, own = (
-                routing.expert_ids,
-                choose(routing.logits, layer.router.selection_bias, config.router, config.topk),
-            )
+        config, stats = self.config, output.stats
+        by_layer = self.decoder.moe_layers(), output.routings, stats.expert_ids.flatten(1, 2), stats.dropped
+        for layer, routing, given, dropped in zip(*by_layer, strict=True):
+            own = choose(routing.logits, layer.router.selection_bias, config.router, config.topk)
             real = given < config.moe.num_experts
             self._slots += int(real.sum())
             self._rerouted += int((given[:, :, None] != own[:, None, :]).all(-1)[real].sum())

@@ -5,16 +5,19 @@ import json
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from moe.config.data import DataConfig
 from moe.data.corpus import Corpus, Source, load_corpus
 from moe.data.sequences import Text
-from moe.data.tokenizer import ByteTokenizer
+from moe.data.tokenizer import ByteTokenizer, load_tokenizer
+from moe.errors import UserError
 
 DOCUMENTS = ['Café "au" lait.\nTwice.', "日本語 😀 \u2028 {]", "the third"]
 JOINED = list(b"\xff".join(text.encode() for text in DOCUMENTS))
 LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
 PROSE = Path(argparse.__file__).read_text(encoding="utf-8")[:40_000] + "日本語、そして 1234567 é don't.  \n\n" * 500
 
 
@@ -56,3 +59,30 @@ def train_tokenizer(folder, style="gpt2"):
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.save(str(folder / "tokenizer.json"))
     return tokenizer
+
+
+def hub_tokenizer(name):
+    try:
+        return load_tokenizer(name)
+    except UserError as error:
+        if "the Hub gave no" not in str(error):
+            raise
+        pytest.skip("the Hub is unreachable")
+
+
+def chat_tokenizer(folder, template=TEMPLATE):
+    """`<s>` begins a turn and `</s>` ends it."""
+    folder.mkdir(exist_ok=True)
+    library = train_tokenizer(folder)
+    library.decoder = decoders.ByteLevel()
+    library.save(str(folder / "tokenizer.json"))
+    return str(write(folder / "chat_template.jinja", template).parent)
+
+
+def chat(*turns):
+    """The user speaks first."""
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+
+
+def json_lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)

@@ -118,3 +118,16 @@ def test_memory_is_far_below_the_size_of_the_corpus(tmp_path, monkeypatch, name)
     finally:
         tracemalloc.stop()
     assert size > 16e6 and peak < 5e6
+
+
+@pytest.mark.parametrize("always_hashed", [0, 1 << 24], ids=["large", "small"])
+def test_zeroed_tokens_are_made_again(tmp_path, folder, monkeypatch, always_hashed):
+    monkeypatch.setattr(cache, "_ALWAYS_HASHED", always_hashed)
+    monkeypatch.setattr(cache, "_SETTLED_SECONDS", 0)
+    load(path := write(tmp_path / "a.txt", "words " * 5000))
+    (stored,) = folder.glob("*.bin")
+    before = stored.stat().st_ctime_ns
+    while stored.stat().st_ctime_ns == before:
+        with stored.open("r+b") as file:
+            file.write(bytes(12_288))
+    assert bytes(tokens(path)) == b"words " * 5000

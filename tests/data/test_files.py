@@ -1,9 +1,11 @@
 import pytest
 
 from moe.commands.hydra_app import compose
+from moe.commands.main import main
 from moe.data.corpus import load_corpus
 from moe.errors import UserError
-from tests.data.corpora import tokens, write
+from tests.data.corpora import load, tokens, write
+from tests.support import train
 
 
 @pytest.fixture
@@ -45,3 +47,33 @@ def test_text_and_tokens_do_not_mix(folder):
     write(folder / "train.bin", b"")
     with pytest.raises(UserError, match=r"both token files .*train\.bin"):
         tokens(folder)
+
+
+@pytest.mark.parametrize("pattern", [".", "**/*.txt", "*/*.txt", "*"])
+def test_a_file_with_two_names_is_read_once(tmp_path, pattern):
+    write(tmp_path / "v1/a.txt", "only once")
+    (tmp_path / "latest").symlink_to("v1")
+    (tmp_path / "v1/b.txt").symlink_to("a.txt")
+    assert documents(tmp_path / pattern) == ["only once"]
+
+
+@pytest.mark.parametrize("second", ["a.txt", "b.txt"])
+def test_a_list_is_told_of_data_mix(folder, capsys, second):
+    main(["prepare", f"data.path=[{folder}/a.txt,{folder}/{second}]", "data.seq_len=2"])
+    output = capsys.readouterr().out
+    assert "sources of data.mix" in output and ("that it repeats" in output) == (second == "a.txt")
+
+
+def test_a_val_path_within_the_path_is_not_trained_on(folder):
+    source = load(folder, val_path=str(folder / "a.txt"))
+    assert (bytes(source.train.tokens), bytes(source.validation.tokens)) == (b"C.TXT\xffa/z.txt\xffb.txt", b"a.txt")
+
+
+def test_a_run_says_its_epochs_and_its_outputs_are_no_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(write(tmp_path / "a.txt", "0123456789" * 4).parent)
+    monkeypatch.setenv("MOE_CACHE", "cache")
+    train("outputs/first", "data.path=.", "trainer.max_steps=1")
+    output = capsys.readouterr().out
+    assert "makes 4.00 epochs" in output and "only 2 sequence(s), so a batch repeats some" in output
+    write(tmp_path / "multirun/0/error.txt", "It failed.")
+    assert documents(".") == documents("**/*.*") == ["0123456789" * 4]

@@ -94,3 +94,37 @@ def test_a_pair_that_is_cut_short(tmp_path, name, keep, words):
     write(tmp_path / name, (tmp_path / name).read_bytes()[:keep])
     with pytest.raises(UserError, match=words):
         load(tmp_path / "web")
+
+
+@pytest.mark.parametrize("narrow", ["uint8", "uint16", "uint32", "int32"])
+def test_64_bit_ids_are_never_read_as_narrower_ones(tmp_path, narrow):
+    path = write(tmp_path / "a.bin", pack(IDS, "q"))
+    with pytest.raises(UserError, match=r"data\.token_dtype=int64"):
+        load(path, token_dtype=narrow)
+    assert tokens(path, token_dtype="int64") == IDS
+
+
+@pytest.mark.parametrize("code", ["H", "I"])
+def test_datatrove(tmp_path, code):
+    write(tmp_path / "000.ds", pack(IDS, code))
+    write(tmp_path / "000.ds.index", pack([7, 300], "Q"))
+    write(tmp_path / "000.ds.metadata", "gpt2|2\n300\n300 T")
+    assert tokens(tmp_path) == IDS
+
+
+def test_olmos_arrays_have_no_header_and_a_table_beside_them(tmp_path):
+    write(tmp_path / "part-0.npy", pack(IDS))
+    write(tmp_path / "part-0.csv.gz", b"")
+    assert tokens(tmp_path) == IDS
+    (tmp_path / "part-0.csv.gz").unlink()
+    write(tmp_path / "a.jsonl", LINES)
+    assert tokens(tmp_path) == JOINED
+
+
+def test_numpys_own_arrays(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.array(IDS, ">i8").reshape(10, 30))
+    assert tokens(path) == IDS
+    for array, words in ((np.array(IDS, float), "holds float64"), (np.array([None]), "Cannot read")):
+        np.save(path, array)
+        with pytest.raises(UserError, match=words):
+            load(path)
