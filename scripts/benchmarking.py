@@ -55,7 +55,7 @@ def print_kernels(work: Work) -> None:
 
 
 def sonicmoe_unsupported_reason() -> str | None:
-    """Words that follow "it". The backend's own check would load SonicMoE with its tuning off."""
+    """Words that follow "it". The backend's own check would also accept the Hub kernel."""
     if not importlib.util.find_spec("sonicmoe"):
         return "needs the sonicmoe package, which is not installed."
     if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] < 9:
@@ -64,9 +64,7 @@ def sonicmoe_unsupported_reason() -> str | None:
 
 
 def tuned_sonicmoe(expert_ids: Tensor, hidden: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    """The `sonicmoe` package itself, which tunes its products for each shape. `backend=sonicmoe` gives that up for a
-    quick start, and sorts for sentinels, so it must not have been loaded in this process.
-    """
+    """The `sonicmoe` package itself, which tunes its products for each shape. `backend=sonicmoe` has fixed tiles."""
     function, swiglu = _load_sonicmoe()
     tokens = _slot_tokens(*expert_ids.shape, hidden.device)
     slots = weights.flatten(), tokens, expert_ids.flatten().int()

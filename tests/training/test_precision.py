@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from moe.commands.hydra_app import compose
+from moe.commands.main import main
+from moe.experts.sonicmoe import public
+from moe.experts.sonicmoe.loading import load_sonic
 from moe.model.decoder import Decoder
 from moe.plan.plan import make_plan
 from moe.runs.checkpoint import TensorReader
@@ -136,3 +139,10 @@ def test_neither_the_graph_nor_a_resume_changes_a_bit(tmp_path, overrides):
     eager, graph = (TensorReader(checkpoints_in(tmp_path / name)[-1]) for name in ("eager", "graph"))
     name = "model.layers.1.mlp.experts.down_proj"
     assert torch.equal(eager.read(name), graph.read(name))
+
+
+@pytest.mark.gpu
+def test_sonicmoes_slowest_path_can_be_recorded_too(monkeypatch):
+    public.stop_tuning(load_sonic())
+    monkeypatch.setattr("moe.experts.sonicmoe.backend.choose_path", lambda build, device: "masked")
+    main(["verify", "recipe=glm45_2b", "backend=sonicmoe", "moe.capacity_factor=1.0"])

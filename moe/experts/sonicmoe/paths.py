@@ -1,6 +1,7 @@
 """The three ways to compute with a build, and the choice of the fastest that it gets right."""
 
 import functools
+import logging
 import warnings
 
 import torch
@@ -9,6 +10,8 @@ from moe.experts.backend import Compute
 from moe.experts.sonicmoe import direct, public
 from moe.experts.sonicmoe.check import find_fault
 from moe.experts.sonicmoe.loading import Build, SonicUnavailable, versions
+
+log = logging.getLogger(__name__)
 
 PATHS: dict[str, Compute] = {
     "direct": direct.compute,
@@ -22,6 +25,7 @@ def choose_path(build: Build, device: torch.device) -> str:
     """A key of `PATHS`. The first call compiles the products, which the first step would do otherwise."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise SonicUnavailable("must run once before a CUDA graph records it, to check its build and to compile.")
+    log.info(f"Checking {build.source}. With an empty cache, compiling it takes about half a minute.")
     fault = find_fault(PATHS["direct"], device, biases=False) if build.quack else "it has no QuACK that we know"
     if fault is None:
         return "direct"
