@@ -92,7 +92,7 @@ class LanguageModel(LightningModule):
         self.guard.watch(step, self._scalars)
         self._update_weights(norm)
         self._update_biases(step, self._totals.counts)
-        self._show_callbacks(self._scalars)
+        self.trainer.callback_metrics.update(self._scalars)  # `self.log` would cost a small model a sixth of its step
         return {"loss": self._scalars["train/loss"]}
 
     def _update_weights(self, norm: Tensor) -> None:
@@ -127,7 +127,8 @@ class LanguageModel(LightningModule):
             self.metrics = {name: value.item() for name, value in self._scalars.items()}
             self.metrics["train/lr"] = self.learning_rate(step)
             self.metrics |= describe_step(self.config, self.decoder, step, self._totals) | self.speedometer.read()
-            self._show_callbacks({name: value for name, value in self.metrics.items() if name.startswith("moe/")})
+            health = {name: torch.tensor(value) for name, value in self.metrics.items() if name.startswith("moe/")}
+            self.trainer.callback_metrics.update(health)
 
     def on_validation_start(self) -> None:
         self.runner.make_room()
@@ -147,8 +148,4 @@ class LanguageModel(LightningModule):
         require_finite(metrics, self.global_step)
         self.metrics |= metrics
         self.load = ExpertLoad(list(self.config.model.moe_layers), sums["counts"].tolist())
-        self._show_callbacks(metrics)
-
-    def _show_callbacks(self, metrics: dict[str, Any]) -> None:
-        """As `trainer.callback_metrics`. The loggers get `self.metrics`, which Lightning has not rounded to fp32."""
-        self.log_dict(metrics, logger=False, batch_size=1)
+        self.log_dict(metrics, logger=False)  # the loggers get `self.metrics`, which Lightning has not rounded to fp32

@@ -25,6 +25,7 @@ from moe.training.step.terms import Sums
 from moe.training.strategy import build_trainer
 
 BySequence = dict[tuple[int, ...], Tensor]  # a sequence's tokens -> [L, S, K]
+_EMBEDDING_GAIN = 8
 _TIMINGS = ("perf/tokens_per_s", "perf/mfu")
 
 
@@ -46,9 +47,9 @@ class Trace:
 def trace_step(config: Config, follow: Trace | None = None) -> Trace:
     """Runs step 1 of a resolved config on random tokens.
 
-    With `follow` it replays that trace's routing, and its optimizer gets that trace's gradients. Rounding turns
-    near-ties, and one rerouted token changes an expert's gradient by far more than rounding does. An optimizer that
-    normalises magnifies the rounding of a small gradient likewise.
+    With `follow` it replays that trace's routing: rounding turns near-ties, and one rerouted token changes an expert's
+    gradient by far more than rounding does. An optimizer magnifies the rounding of a small or low-rank gradient
+    likewise, so every trace gives its optimizer the same random one.
     """
     trainer = replace(config.trainer, max_steps=2, log_every=1, val_every=None)  # the last step would validate
     config = replace(config, optim=replace(config.optim, clip_norm=None), trainer=trainer)
@@ -94,6 +95,10 @@ class TracedModel(LanguageModel):
             bias = layer.router.selection_bias
             if rate:  # as if some ten steps had moved it
                 bias.copy_(10 * rate * torch.randn(len(bias), generator=generator))
+        # Tokens that stay distinct. Otherwise deeper layers see nearly one vector, and the gradients of their queries
+        # and keys are small differences of large numbers, which show bf16's rounding and no fault.
+        with torch.no_grad():
+            self.decoder.embed_tokens.weight.mul_(_EMBEDDING_GAIN)
         self._first_weights, self._first_biases = self._whole_weights(), self._biases()
 
     def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
@@ -121,12 +126,13 @@ class TracedModel(LanguageModel):
                 self._rerouted += int((dropped.flatten(0, 1) != own_drops).sum())
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
+        generator = torch.Generator().manual_seed(0)
         for name, parameter, role, *_ in described_parameters(self.decoder):
             self.trace.roles[name] = role
             if parameter.grad is not None:
                 self.trace.gradients[name] = _gather_whole(parameter.grad)
-                if self._leader is not None:
-                    parameter.grad.copy_(self._leader.gradients[name])
+                whole = torch.randn(parameter.shape, generator=generator).bfloat16()  # exact in any sum's dtype
+                to_local(parameter.grad).copy_(whole[_place(shard_offsets(parameter), to_local(parameter))])
 
     def on_train_batch_end(self, *_: Any) -> None:
         super().on_train_batch_end()
@@ -155,13 +161,17 @@ def _sequences(inputs: Tensor) -> list[tuple[int, ...]]:
     return [tuple(row) for row in inputs.tolist()]
 
 
+def _place(offsets: Sequence[int], shard: Tensor) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(offsets, shard.shape, strict=True))
+
+
 def _gather_whole(tensor: Tensor) -> Tensor:
     """On the CPU. Every rank's shard is used, so copies that disagree show up as NaN."""
     if not isinstance(tensor, DTensor):
         return tensor.detach().to("cpu", torch.float32, copy=True)
     whole, filled = torch.zeros(tensor.shape), torch.zeros(tensor.shape, dtype=torch.bool)
     for offsets, shard in gather_from_ranks((shard_offsets(tensor), to_local(tensor).detach().cpu())):
-        place = tuple(slice(start, start + size) for start, size in zip(offsets, shard.shape, strict=True))
+        place = _place(offsets, shard)
         if shard.numel():
             whole[place] = shard.masked_fill(filled[place] & (whole[place] != shard), torch.nan)
             filled[place] = True

@@ -22,7 +22,6 @@ REROUTED_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 UPDATE_TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2}
 
 _ROLES = {"router": "gate", "shared_experts": "shared experts", "norm": "norms", "dense_mlp": "dense MLP"}
-_UPDATE = "update of the weights"
 
 
 @dataclass(frozen=True)
@@ -92,16 +91,12 @@ def judge(config: Config, trace: Trace) -> list[Finding]:
     reference = trace_step(plain, trace)
     exact_bias = config.balance.bias_rule == "sign"  # another rule's arithmetic may round by device
     findings = compare(trace, reference, precision, exact_bias)
-    has_kink = config.moe.activation not in ("swiglu", "geglu")
-    if precision == "fp32" or not (has_kink or config.optim.name == "muon"):
+    if precision == "fp32" or config.moe.activation in ("swiglu", "geglu"):
         return findings
-    # At a kink, rounding flips the derivative itself, and Muon's iteration magnifies it. What that costs is measured
-    # in plain PyTorch.
+    # At a kink, rounding flips the derivative itself. What that costs is measured on the reference backend.
     rounded = trace_step(replace(plain, trainer=replace(plain.trainer, precision=precision)), trace)
     return [
         replace(finding, tolerance=max(finding.tolerance, 2 * noise.error))
-        if has_kink or finding.what == _UPDATE
-        else finding
         for finding, noise in zip(findings, compare(rounded, reference, precision, exact_bias), strict=True)
     ]
 
@@ -121,7 +116,7 @@ def compare(trace: Trace, reference: Trace, precision: str, exact_bias: bool) ->
         Finding(f"gradient: {kind}", torch.tensor(each).max().item(), tolerance) for kind, each in errors.items()
     ]
     updates = (torch.cat([update.flatten() for update in each.updates.values()]) for each in (trace, reference))
-    findings.append(Finding(_UPDATE, _relative_error(*updates), UPDATE_TOLERANCES[precision]))
+    findings.append(Finding("update of the weights", _relative_error(*updates), UPDATE_TOLERANCES[precision]))
     findings.append(Finding("stale bf16 copies", trace.stale_copies, 0))
     bias_error = _relative_error(trace.bias_updates, reference.bias_updates)
     findings.append(Finding("selection bias update", bias_error, 0.0 if exact_bias else TOLERANCES["fp32"]))

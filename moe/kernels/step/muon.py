@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe.kernels.experts.buffers import dense, is_transposed
 from moe.kernels.support import cdiv
 
 _BLOCK = 1024
@@ -26,17 +27,17 @@ def descend(weight: Tensor, copy: Tensor, update: Tensor, skip: Tensor | None, s
 
 
 def symmetric_product(matrices: Tensor, polynomial: tuple[float, float, float] | None = None) -> Tensor:
-    """X [M, N, D] of any strides -> X X' [M, N, N]. With a `polynomial` (a, b, c) and a symmetric X: a + b X + c X X.
+    """X [M, N, D] -> X X' [M, N, N]. With a `polynomial` (a, b, c) and a symmetric X: a + b X + c X X.
 
     Only the tiles on and below the diagonal are computed, which is little more than half of the work.
     """
-    count, size, depth = matrices.shape
+    (count, size, depth), transposed = matrices.shape, is_transposed(matrices)
     result, tiles = matrices.new_empty(count, size, size), cdiv(size, _TILE)
     if result.numel():
         with torch.cuda.device_of(matrices):
             _symmetric_product[(count * tiles * (tiles + 1) // 2,)](
-                result, matrices, size, depth, *matrices.stride(), *(polynomial or (0.0, 0.0, 1.0)),
-                polynomial is not None, _TILE, _DEPTH, num_warps=_WARPS, num_stages=_STAGES,
+                result, dense(matrices), size, depth, *(polynomial or (0.0, 0.0, 1.0)),
+                transposed, polynomial is not None, _TILE, _DEPTH, num_warps=_WARPS, num_stages=_STAGES,
             )  # fmt: skip
     return result
 
@@ -86,12 +87,10 @@ def _symmetric_product(
     matrices: tl.tensor,
     size: int,
     depth: int,
-    matrix_stride: int,
-    row_stride: int,
-    depth_stride: int,
     constant: float,
     linear: float,
     quadratic: float,
+    TRANSPOSED: tl.constexpr,
     POLYNOMIAL: tl.constexpr,
     TILE: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -103,7 +102,8 @@ def _symmetric_product(
     tile_row = ((tl.sqrt_rn(8.0 * place + 2.0) - 1) / 2).to(tl.int32)
     tile_column = place - tile_row * (tile_row + 1) // 2
     rows, columns = tile_row * TILE + tl.arange(0, TILE), tile_column * TILE + tl.arange(0, TILE)
-    inner, start = tl.arange(0, DEPTH), matrices + matrix * matrix_stride
+    inner, start = tl.arange(0, DEPTH), matrices + matrix * size * depth
+    row_stride, depth_stride = 1 if TRANSPOSED else depth, size if TRANSPOSED else 1
     left = start + rows[:, None] * row_stride + inner[None, :] * depth_stride
     right = start + columns[None, :] * row_stride + inner[:, None] * depth_stride
 

@@ -1,5 +1,6 @@
 """AdamW on each rank's shards. One pass clips the gradient, updates the weight and rounds it into its kept copy."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -47,12 +48,31 @@ class AdamW(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for group in self.param_groups:
-            if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                self.update(weights, group)
-                if not self.uses_kernels(weights[0]):  # which leaves the copies behind
-                    torch.autograd.graph.increment_version([weight for weight in weights if weight in self.copies])
+        work = [([each for each in group["params"] if each.grad is not None], group) for group in self.param_groups]
+        work = [(weights, group) for weights, group in work if weights]
+        self._scalars = self._count_step(work)
+        for weights, group in work:
+            self.update(weights, group)
+            if not self.uses_kernels(weights[0]):  # which leaves the copies behind
+                torch.autograd.graph.increment_version([weight for weight in weights if weight in self.copies])
         return loss
+
+    def _count_step(self, work: Sequence[tuple[list[Tensor], dict[str, Any]]]) -> dict[Tensor, Tensor]:
+        """The scalars of each weight that our kernel updates: for all groups at once, since launches cost the host."""
+        by_betas: dict[tuple[float, ...], list[Tensor]] = defaultdict(list)
+        for weights, group in work:
+            if self.uses_kernels(weights[0]) and "step" in self.state[weights[0]]:
+                by_betas[tuple(group["betas"])] += weights
+        scalars: dict[Tensor, Tensor] = {}
+        for betas, weights in by_betas.items():
+            assert self.skip is not None
+            steps = [self.state[weight]["step"] for weight in weights]
+            add_to_each(steps, [1 - self.skip] * len(steps))
+            taken = torch.stack(steps).double()
+            corrections = [(1 - beta**taken).float() for beta in betas]
+            rows = torch.stack(torch.broadcast_tensors(self.skip, self.divisor, *corrections), 1)
+            scalars.update(zip(weights, rows, strict=True))
+        return scalars
 
     def uses_kernels(self, weight: Tensor) -> bool:
         """Where there is no copy to write, PyTorch's own take fewer launches."""
@@ -64,24 +84,19 @@ class AdamW(torch.optim.Optimizer):
 
     def update(self, weights: Sequence[Any], group: dict[str, Any]) -> None:
         steps, means, squares = (
-            [to_local(self.state[weight][key]) for weight in weights] for key in ("step", "exp_avg", "exp_avg_sq")
+            [self.state[weight][key] for weight in weights] for key in ("step", "exp_avg", "exp_avg_sq")
         )
         if self.uses_kernels(weights[0]):
             from moe.kernels.step.adamw import update
 
-            assert self.skip is not None
-            add_to_each(steps, [1 - self.skip] * len(steps))
-            taken = torch.stack(steps).double()
-            corrections = [(1 - beta**taken).float() for beta in group["betas"]]
-            scalars = torch.stack(torch.broadcast_tensors(self.skip, self.divisor, *corrections), 1)
-            for weight, mean, square, row in zip(weights, means, squares, scalars, strict=True):
-                update(weight, self.copies[weight], weight.grad, mean, square, row, group)
+            for weight, mean, square in zip(weights, means, squares, strict=True):
+                update(weight, self.copies[weight], weight.grad, mean, square, self._scalars[weight], group)
             return
         adamw(
             params=[to_local(weight) for weight in weights],
             grads=[to_local(weight.grad).float() for weight in weights],
-            exp_avgs=means,
-            exp_avg_sqs=squares,
+            exp_avgs=list(map(to_local, means)),
+            exp_avg_sqs=list(map(to_local, squares)),
             max_exp_avg_sqs=[],
             state_steps=steps,
             fused=True,

@@ -66,9 +66,11 @@ class Objective:
         """Adds one micro-batch's gradient, and returns what it adds to the totals."""
         output = self._forward(batch, any(term.needs_routings for term in self.terms))
         sums = {term.name: term.sums(output, batch) for term in self.terms}
+        statistics = self.statistics(output, batch)
+        del output  # or the logits would outlive their backward pass
         scaled = zip(self._trained, self._scales, sums.values(), strict=True)
         self._backward(_stacked_sum([scale * each.sum() for trained, scale, each in scaled if trained]))
-        return {name: each.detach() for name, each in (sums | self.statistics(output, batch)).items()}
+        return {name: each.detach() for name, each in (sums | statistics).items()}
 
     def statistics(self, output: DecoderOutput, batch: Batch) -> Sums:
         stats = output.stats
@@ -104,4 +106,4 @@ def add_up(parts: Sequence[Sums]) -> Sums:
 
 
 def _stacked_sum(parts: Sequence[Tensor]) -> Tensor:
-    return torch.stack(list(parts)).sum(0)
+    return parts[0] if len(parts) == 1 else torch.stack(list(parts)).sum(0)
