@@ -14,7 +14,6 @@ from moe.data.summary import describe_corpus
 from moe.data.tokenizer import load_tokenizer
 from moe.errors import require
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, rank
-from moe.runs.checkpoint import Progress
 from moe.runs.resume import ResumePoint, changed_keys, show
 
 log = logging.getLogger(__name__)
@@ -87,7 +86,7 @@ def load_on_ranks(config: Config, load: Callable[[], Corpus]) -> Corpus:
 
 
 def _resumed_stream(config: Config, point: ResumePoint) -> TokenStream:
-    state, step = point.progress.data or _implied_state(point.progress), point.progress.step
+    state, step = point.progress.data or _implied_state(point), point.progress.step
     require(
         state["version"] <= STATE_VERSION,
         f"{point.path} has data of version {state['version']}, and we read up to {STATE_VERSION}. Upgrade moe-recipes.",
@@ -106,9 +105,9 @@ def _resumed_stream(config: Config, point: ResumePoint) -> TokenStream:
     return TokenStream(corpus, config, rank(), step, Consumed(**state["consumed"]))
 
 
-def _implied_state(progress: Progress) -> dict[str, Any]:
+def _implied_state(point: ResumePoint) -> dict[str, Any]:
     """Of a checkpoint without one: its run had one corpus and one stage, and put nothing before a document."""
-    data = progress.config["data"]
+    progress, data = point.progress, point.progress.config["data"]
     tokens = progress.step * data["global_batch"] * data["seq_len"]
     consumed = asdict(Consumed(progress.step, tokens, {}, {progress.data_fingerprint: tokens}))
     return {"version": 1, "as_served": False, "fingerprints": {}, "earlier": {}, "consumed": consumed}

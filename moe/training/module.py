@@ -92,7 +92,7 @@ class LanguageModel(LightningModule):
         self.guard.watch(step, self._scalars)
         self._update_weights(norm)
         self._update_biases(step, self._totals.counts)
-        self._show_callbacks(self._scalars)
+        self.trainer.callback_metrics.update(self._scalars)  # `self.log` would cost a small model a sixth of its step
         return {"loss": self._scalars["train/loss"]}
 
     def _update_weights(self, norm: Tensor) -> None:
@@ -128,7 +128,8 @@ class LanguageModel(LightningModule):
             self.metrics["train/lr"] = self.learning_rate(step)
             self.metrics |= describe_tokens(self._stream.consumed(step))
             self.metrics |= describe_step(self.config, self.decoder, step, self._totals) | self.speedometer.read()
-            self._show_callbacks({name: value for name, value in self.metrics.items() if name.startswith("moe/")})
+            health = {name: torch.tensor(value) for name, value in self.metrics.items() if name.startswith("moe/")}
+            self.trainer.callback_metrics.update(health)
 
     def on_validation_start(self) -> None:
         self.runner.make_room()
@@ -142,12 +143,8 @@ class LanguageModel(LightningModule):
         metrics, self.load = describe_validation(sources, scores, self.config.model.moe_layers)
         require_finite(metrics, self.global_step)
         self.metrics |= metrics
-        self._show_callbacks(metrics)
+        self.log_dict(metrics, logger=False)  # the loggers get `self.metrics`, which Lightning has not rounded to fp32
 
     @property
     def _stream(self) -> TokenStream:
         return cast(Any, self.trainer).datamodule.stream
-
-    def _show_callbacks(self, metrics: dict[str, Any]) -> None:
-        """As `trainer.callback_metrics`. The loggers get `self.metrics`, which Lightning has not rounded to fp32."""
-        self.log_dict(metrics, logger=False, batch_size=1)

@@ -117,3 +117,11 @@ def test_the_same_overrides_compose_the_same_config():
         for group, keys in old.items():
             kept = {key: new[group][key] for key in keys} if isinstance(keys, dict) else new[group]
             assert kept == keys, overrides
+
+
+def test_a_stored_run_begins_a_new_stage_at_its_place_in_the_data():
+    """As a mix of its one corpus, it must see what it would have seen."""
+    expected, overrides = read_rows("adamw"), record.RUNS["adamw"].split()
+    mix = ["data.path=null", f"+data.mix.all.path={compose(overrides).data.path}", "data.new_stage=true"]
+    main(["train", *overrides, *mix, "resume=adamw/checkpoints/step-00000002", "hydra.run.dir=staged"])
+    assert_same_rows("staged", expected)

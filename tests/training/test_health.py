@@ -54,7 +54,7 @@ def test_the_stored_load_is_that_of_the_validation_text(tmp_path):
         for layer, ids in enumerate(Decoder.forward(model, batch.inputs).stats.expert_ids):
             counts[layer] += ids[batch.mask].flatten().bincount(minlength=16)
     stored = json.loads((tmp_path / "expert_load.json").read_text())
-    assert stored == {"format_version": 1, "step": 4, "layers": [1, 2], "counts": counts.tolist()}
+    assert stored == {"format_version": 1, "step": 4, "layers": [1, 2], "counts": counts.tolist(), "sources": {}}
     assert_close(row["val/max_violation"], (counts.amax(1) / counts.mean(1) - 1).mean())
 
 

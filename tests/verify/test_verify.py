@@ -132,3 +132,16 @@ def test_a_graph_that_misses_its_next_input_is_caught(monkeypatch):
     monkeypatch.setattr(CudaGraphStep, "run", stuck)
     with pytest.raises(SystemExit, match="gradient: head"):
         main(["verify", "recipe=glm45_2b"])
+
+
+@pytest.mark.parametrize("masks", ["data.document_mask=true", "data.format=chat"])
+def test_documents_that_see_each_other_are_caught(monkeypatch, device, masks):
+    def leaking(self, batch, *arguments, real=LanguageModel.forward, **options):
+        is_reference = self.config.backend.name == "reference"
+        return real(self, batch if is_reference else batch._replace(documents=None), *arguments, **options)
+
+    arguments = ["verify", *SMALL, f"trainer.accelerator={device.type}", masks, "model.recompute=true"]
+    main(arguments)
+    monkeypatch.setattr(LanguageModel, "forward", leaking)
+    with pytest.raises(SystemExit, match="gradient: attention"):
+        main(arguments)
