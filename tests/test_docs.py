@@ -10,7 +10,7 @@ import pytest
 from moe.commands.hydra_app import compose
 from moe.commands.main import main
 from moe.training.launch import ranks as launch
-from tests.data.corpora import PROSE, train_tokenizer, write
+from tests.data.corpora import PROSE, chat, chat_tokenizer, json_lines, train_tokenizer, write
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,6 +33,8 @@ def commands(page):
 def shrunk(words):
     keys = {word.partition("=")[0] for word in words}
     words = [re.sub(r"^trainer.devices=8$", "trainer.devices=2", word) for word in words]
+    if words[0] == "eval":
+        return [*words, "trainer.accelerator=cpu", "data.seq_len=256"]
     if words[0] != "train" or "--help" in words:
         return words
     more = [*SHORT.split(), "seed=0", *([] if "init_from" in keys else NARROW.split())]
@@ -46,6 +48,9 @@ def examples(tmp_path_factory):
     for name in ("book.txt", "tinyshakespeare.txt", "corpus/a.txt"):
         write(folder / name, PROSE)
     write(folder / "corpus.jsonl", json.dumps({"text": PROSE}))
+    write(folder / "chats.jsonl", json_lines({"messages": chat("Hi", "Hello")} for _ in range(20)))
+    (folder / "HuggingFaceTB").mkdir()
+    chat_tokenizer(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(ROOT / "docs", folder / "docs")
     (folder / "openai-community/gpt2").mkdir(parents=True)
     train_tokenizer(folder / "openai-community/gpt2")
