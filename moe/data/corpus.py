@@ -88,7 +88,8 @@ class _Loader:
             f"{source.key}.val_path={source.val_path} would not be scored. Set it to null, and name it as a path.",
         )
         sequences, fingerprint = self._sequences(source, self._find(source, "path"))
-        require(len(sequences), f"{source.key}.path={source.path} has nothing to score. {self._remedy(sequences)}")
+        remedy = self._about_long_chats(sequences) or "Name a longer text."
+        require(len(sequences), f"{source.key}.path={source.path} has nothing to score. {remedy}")
         return Source(source.name, source.weight, sequences, sequences, fingerprint)
 
     def _with_own_validation(self, source: SourceConfig, files: list[Path]) -> Source:
@@ -105,19 +106,19 @@ class _Loader:
         return Source(source.name, source.weight, train, validation, f"{fingerprint}-whole")
 
     def _require_enough(self, source: SourceConfig, train: Sequences, validation: Sequences, split_by: str) -> None:
+        length = self.config.seq_len
+        needs = f"data.seq_len={length} needs {length + 1} and 2" if source.format == "text" else "Each needs a chat"
+        remedy = self._about_long_chats(train, validation) or f"{needs}. Use a longer text, or change those keys."
         require(
             (train.epoch or not source.weight) and len(validation),
             f"{source.key}.path={source.path} is too short: {split_by} leaves {train.size} tokens to train on and "
-            f"{validation.size} to validate. {self._remedy(train, validation)}",
+            f"{validation.size} to validate. {remedy}",
         )
 
-    def _remedy(self, *parts: Sequences) -> str:
-        length = self.config.seq_len
-        if isinstance(parts[0], Text):
-            return f"data.seq_len={length} needs {length + 1} and 2. Use a longer text, or change those keys."
+    def _about_long_chats(self, *parts: Sequences) -> str | None:
         if lost := sum(part.tally.left_out for part in parts if isinstance(part, Chats)):
-            return f"{lost:,} conversation(s) were too long for data.seq_len={length} and dropped. Raise it."
-        return "Each part needs a conversation. Use more of them, or change that key."
+            return f"{lost:,} conversation(s) were too long for data.seq_len={self.config.seq_len}. Raise it."
+        return None
 
     def _find(self, source: SourceConfig, name: str) -> list[Path]:
         require(

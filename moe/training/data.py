@@ -92,10 +92,11 @@ def _resumed_stream(config: Config, point: ResumePoint) -> TokenStream:
         f"{point.path} has data of version {state['version']}, and we read up to {STATE_VERSION}. Upgrade moe-recipes.",
     )
     corpus = load_on_ranks(config, lambda: load_corpus(config.data, state["as_served"]))
-    if not (changes := _changes(config, corpus, point, state["fingerprints"])):
+    changes = _changes(config, corpus, point, state["fingerprints"])
+    on_every_rank(lambda: _require_same_ids(config, corpus, point, same_batches=not changes))
+    if not changes:
         return TokenStream(corpus, config, rank(), step, Consumed(**state["earlier"]))
     listed = "".join(f"\n  {each}" for each in changes)
-    on_every_rank(lambda: _require_same_tokenizer(config, corpus, point, listed))
     require(
         config.data.new_stage,
         f"Cannot resume {point.path} with other data:{listed}\nRepeat the run's overrides; its run.json lists them. "
@@ -131,11 +132,14 @@ def _changes(config: Config, corpus: Corpus, point: ResumePoint, fingerprints: d
     return changes
 
 
-def _require_same_tokenizer(config: Config, corpus: Corpus, point: ResumePoint, listed: str) -> None:
-    """No stage may change what an id means."""
-    stored = str(point.path) if (point.path / "tokenizer.json").is_file() else "bytes"
+def _require_same_ids(config: Config, corpus: Corpus, point: ResumePoint, same_batches: bool) -> None:
+    """No stage may change what an id means, and no resume the size of the model's vocabulary."""
+    has_copy = (point.path / "tokenizer.json").is_file()
+    then, now = load_tokenizer(str(point.path) if has_copy else "bytes"), corpus.tokenizer
+    fits = config.model.vocab_size is not None or then.vocab_size == now.vocab_size
+    remedy = f"Copy the two tokenizer*.json files of {point.path} to a folder, and set data.tokenizer to that."
     require(
-        load_tokenizer(stored).fingerprint == corpus.tokenizer.fingerprint,
-        f"Cannot resume {point.path} with other data:{listed}\ndata.tokenizer={config.data.tokenizer} is not the "
-        f"tokenizer that it was trained with. Set data.tokenizer={stored}.",
+        then.fingerprint == now.fingerprint or (same_batches and fits),
+        f"Cannot resume {point.path} with other data: data.tokenizer={config.data.tokenizer} is not the tokenizer that "
+        f"it was trained with. {remedy if has_copy else 'Set data.tokenizer=bytes.'}",
     )
