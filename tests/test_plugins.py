@@ -156,13 +156,19 @@ def test_an_installed_package_registers_through_its_entry_point(tmp_path):
         (moe.register_selection, lambda s, topk: 0 * s[:, : topk.k].long(), "topk.selection=odd", "8 different"),
         (moe.register_bias_rule, lambda *_: None, "balance.bias_rule=odd", "returned NoneType"),
         (moe.register_optimizer, lambda *_: None, "optim.name=odd", "must return a torch.optim.Optimizer"),
-        (moe.register_schedule, lambda *_: -1, "optim.schedule=odd", "gave -1.0 at step 3"),
+        (moe.register_schedule, lambda *_: -1, "optim.schedule=odd", "gave -1.0 at step 4"),
+        (moe.register_loss, lambda routing: routing.expert_ids[:, 0], "+balance.losses.odd=1", "has no gradient"),
     ],
 )
 def test_a_part_that_returns_the_wrong_thing_is_named(tmp_path, register, function, override, words):
     register("odd")(function)
     with pytest.raises(SystemExit, match=words):
         train(tmp_path, override)
+
+
+def test_a_schedule_is_not_asked_about_steps_after_the_last(tmp_path):
+    moe.register_schedule("to_zero")(lambda step, optim: 1 - step / optim.decay_steps)
+    assert train(tmp_path, "optim.schedule=to_zero")[-1]["train/lr"] == 0
 
 
 def test_a_score_that_underflows_keeps_weights_and_gradients_finite():

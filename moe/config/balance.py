@@ -1,6 +1,7 @@
 """What keeps the experts evenly loaded. conf/config.yaml explains each key."""
 
 import math
+import warnings
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -41,6 +42,8 @@ class BalanceConfig:
                 f"balance.schedule.{name}={points} must be pairs of a step and a factor of 0 or more, with rising "
                 "steps, as in [[1000,1],[2000,0]].",
             )
+            if not self.strengths[name]:
+                warnings.warn(f"balance.schedule.{name} does nothing, since it multiplies a {name} of 0.", stacklevel=1)
 
     @property
     def needs_global_counts(self) -> bool:

@@ -29,12 +29,18 @@ def try_parts(config: Config, device: torch.device) -> None:
     )
 
     ids = choose(logits, None, router, topk)
+    logits = logits.clone().requires_grad_()
     routing = TokenRouting(logits, ids, weigh(logits, ids, router)[0], router.score)
     for name in balance.losses:
-        _require_shape(f"balance.losses.{name}", LOSSES[name].function(routing), "[T]", (tokens,))
+        losses = LOSSES[name].function(routing)
+        _require_shape(f"balance.losses.{name}", losses, "[T]", (tokens,))
+        require(
+            losses.requires_grad or not balance.losses[name],
+            f"balance.losses.{name} has no gradient, so it would train nothing. To log it, give it a coefficient of 0.",
+        )
 
     bias = BIAS_RULES[balance.bias_rule].function(
-        logits.new_zeros(experts), ids.flatten().bincount(minlength=experts), 0.0
+        torch.zeros(experts, device=device), ids.flatten().bincount(minlength=experts), 0.0
     )
     _require_shape(f"balance.bias_rule={balance.bias_rule}", bias, "[E]", (experts,))
 

@@ -1,5 +1,7 @@
 """The one order in which a model is built: on the meta device, transformed, sharded, then initialised or loaded."""
 
+import warnings
+
 import torch
 
 from moe.config.schema import Config
@@ -17,8 +19,11 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
     """On the meta device, with every transform that changes which parameters it has or trains."""
     with torch.device("meta"):
         decoder = Decoder(config, vocab_size)
-    for each in described_parameters(decoder):
+    described = list(described_parameters(decoder))
+    for each in described:
         each.parameter.requires_grad_(each.role not in config.optim.freeze)
+    for role in {*config.optim.freeze, *config.optim.lr_scale} - {each.role for each in described}:
+        warnings.warn(f"This model has no {role}, so freezing or scaling that role does nothing.", stacklevel=1)
     require(
         any(parameter.requires_grad for parameter in decoder.parameters()),
         f"optim.freeze={config.optim.freeze} leaves nothing to train. Remove a role.",

@@ -53,7 +53,7 @@ def test_a_cooldown_from_a_constant_run_is_the_run_that_planned_it(tmp_path, cap
 
 def test_a_cooldown_from_a_cosine_run_starts_at_its_rate_and_survives_a_resume(tmp_path, capsys):
     wsd = ["optim.schedule=wsd", "optim.cooldown_steps=4", "trainer.max_steps=8", "optim.min_lr_ratio=0", *EVERY_STEP]
-    last = rates(train(tmp_path / "trunk", "optim.decay_steps=6"))[-1]
+    last = rates(train(tmp_path / "trunk", "optim.decay_steps=6", "optim.lr=0.001"))[-1]
     rows = train(tmp_path / "branch", *wsd, f"resume={tmp_path / 'trunk'}")
     assert_close(rates(rows)[3:], [last * share for share in (1, 0.75, 0.5, 0.25, 0)])
     again = train(tmp_path / "again", *wsd, f"resume={checkpoint_path(tmp_path / 'branch', 6)}")

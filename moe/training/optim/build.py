@@ -22,6 +22,10 @@ def build_optimizer(
         isinstance(optimizer, torch.optim.Optimizer),
         f"optim.name={config.name} must return a torch.optim.Optimizer, and returned {type(optimizer).__name__}.",
     )
+    require(
+        not config.lr_scale or all("role" in group for group in optimizer.param_groups),
+        f"optim.lr_scale needs the groups that optim.name={config.name} was given, and it has made its own.",
+    )
     if isinstance(optimizer, AdamW) and precision is not None:
         optimizer.dtype, optimizer.kernels, optimizer.copies = precision.dtype, precision.kernels, precision.copies
     return optimizer

@@ -25,11 +25,14 @@ _SHAPE = ("schedule", "warmup_steps", "decay_steps", "cooldown_steps", "min_lr_r
 @dataclass(frozen=True)
 class LearningRate:
     optim: OptimConfig  # with its lengths filled in
+    last_step: int
     branch: tuple[int, float] | None = None  # the step and the share from which a cooldown falls in a straight line
 
     @staticmethod
     def of(config: Config) -> "LearningRate":
-        return LearningRate(_with_lengths(config.optim, config.trainer.max_steps))
+        rate = LearningRate(_with_lengths(config.optim, config.trainer.max_steps), config.trainer.max_steps)
+        rate(rate.last_step)  # a plug-in that falls below 0 is refused now, and not at the end of the run
+        return rate
 
     def __call__(self, step: int) -> float:
         """Before any role's scale. Steps count from 1."""
@@ -50,7 +53,7 @@ class LearningRate:
 
     def scheduler(self, optimizer: torch.optim.Optimizer, done: int) -> LambdaLR:
         """Set for the step after `done`."""
-        return LambdaLR(optimizer, lambda taken: self.share(done + taken + 1))
+        return LambdaLR(optimizer, lambda taken: self.share(min(done + taken + 1, self.last_step)))
 
     def state(self, step: int) -> dict[str, Any]:
         """What a checkpoint of that step keeps, so that a resume needs no plug-in that it has left behind."""
@@ -61,13 +64,13 @@ class LearningRate:
         step, optim, then = stored.step, self.optim, stored.schedule or _implied_state(stored)
         if then["shape"] == self._shape:
             return replace(self, branch=then["branch"] and tuple(then["branch"]))
-        old, new = stored.config["optim"]["lr"] * then["share"], self(step)
-        if math.isclose(old, new, rel_tol=1e-9) or math.isclose(then["share"], self.share(step), rel_tol=1e-9):
+        old = stored.config["optim"]["lr"] * then["share"]
+        if math.isclose(old, self(step), rel_tol=1e-9) or step == self.last_step:
             return self
-        if optim.schedule == "wsd" and cooldown_start(optim) <= step < (optim.decay_steps or 0):
-            log.info(f"Cooling down from the checkpoint's learning rate of {optim.lr * then['share']:.3g}.")
-            return replace(self, branch=(step, then["share"]))
-        if not math.isclose(old, new, rel_tol=_JUMP):
+        if optim.schedule == "wsd" and optim.lr and cooldown_start(optim) <= step < (optim.decay_steps or 0):
+            log.info(f"Cooling down from the checkpoint's learning rate of {old:.3g}.")
+            return replace(self, branch=(step, old / optim.lr))
+        if not any(math.isclose(old, self(each), rel_tol=_JUMP) for each in (step, step + 1)):
             log.warning(
                 f"The learning rate jumps from {old:.3g} at step {step} to {self(step + 1):.3g}, since the schedule "
                 "has changed. To cool down from here without a jump, set optim.schedule=wsd "
@@ -91,4 +94,5 @@ def _with_lengths(optim: OptimConfig, max_steps: int) -> OptimConfig:
 def _implied_state(stored: Progress) -> dict[str, Any]:
     """Of a checkpoint of version 1, whose schedule was the cosine."""
     optim = OptimConfig(**stored.config["optim"])
-    return LearningRate(_with_lengths(optim, stored.config["trainer"]["max_steps"])).state(stored.step)
+    max_steps = stored.config["trainer"]["max_steps"]
+    return LearningRate(_with_lengths(optim, max_steps), max_steps).state(stored.step)
