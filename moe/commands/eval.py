@@ -22,6 +22,7 @@ overrides of `moe train` that choose the data, the device and the layout.
   moe eval RUN data.path=book.txt
   moe eval RUN +data.mix.web.path=web/ +data.mix.code.path=code/ --page experts.html trainer.devices=2"""
 
+_FOR_TRAINING = ("init_from", "resume", "data.val_fraction", "data.max_val_tokens", "data.global_batch")
 _LONGEST = 4096  # tokens in a sequence, unless the model was trained here or data.seq_len is typed
 _AT_ONCE = 4096  # tokens in a forward pass, unless data.micro_batch is typed
 # There are no steps here, but a config must have a global batch that its ranks and micro-batches divide.
@@ -47,8 +48,8 @@ def _configure(model: str, overrides: list[str]) -> Config:
     from moe.runs.stored_model import TrainedModel, open_model
 
     typed = {override.partition("=")[0].lstrip("+") for override in overrides}
-    for key in sorted(typed & {"init_from", "resume", "data.val_fraction", "data.max_val_tokens", "data.global_batch"}):
-        require(False, f"{key} means nothing to `moe eval`, which scores all of the text with {model}. Leave it out.")
+    idle = ", ".join(key for key in _FOR_TRAINING if key in typed)
+    require(not idle, f"{idle} means nothing to `moe eval`, which scores all of the text with {model}. Leave it out.")
     defaults = [f"data.global_batch={_ANY_BATCH}", "data.long_chats=truncate"]
     config = compose([*defaults, *overrides, f"init_from={quoted(model)}"])
     data, stored = config.data, open_model(model)
@@ -62,8 +63,8 @@ def _configure(model: str, overrides: list[str]) -> Config:
     )
     seq_len = data.seq_len if "data.seq_len" in typed else usual
     size = data.micro_batch or max(1, _AT_ONCE // seq_len)
-    batches = {"seq_len": seq_len, "micro_batch": size, "global_batch": size * config.trainer.world_size}
-    return replace(config, data=replace(data, **batches))
+    batch = size * config.trainer.world_size
+    return replace(config, data=replace(data, seq_len=seq_len, micro_batch=size, global_batch=batch))
 
 
 def _plugins(names: Sequence[str]) -> list[str]:

@@ -52,4 +52,5 @@ def collate(rows: Sequence[Row], size: int, length: int, *, padded: bool, packed
     if packed:
         opens, places = np.pad(ends[:, :-1], ((0, 0), (1, 0))), np.arange(length)
         fields += [counted, places - np.maximum.accumulate(opens * places, axis=1), opens.cumsum(1)]
-    return Batch(*(None if field is None else torch.from_numpy(field) for field in fields))
+    fields += [None] * (len(Batch._fields) - len(fields))
+    return Batch._make(None if field is None else torch.from_numpy(field) for field in fields)

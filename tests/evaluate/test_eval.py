@@ -5,11 +5,13 @@ import io
 import json
 import math
 import re
+import shutil
 from html import unescape
 
 import numpy as np
 import pyarrow.parquet
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -102,6 +104,19 @@ def test_a_training_step_has_that_loss_too(folder, expected, tmp_path):
     sizes = [f"data.seq_len={length}", "data.global_batch=2", "data.micro_batch=1", "trainer.max_steps=1"]
     (row,) = train(tmp_path, f"init_from={folder}/hf", *both(folder), *held_out, *sizes, "model.recompute=true")
     assert_close(row["train/loss"], torch.cat(list(expected.values())).mean())
+
+
+def test_a_model_that_is_served_with_a_first_token_is_trained_and_scored_with_it(folder, oracle, tmp_path):
+    served = shutil.copytree(folder / "hf", tmp_path / "hf")
+    library = tokenizers.Tokenizer.from_file(str(served / "tokenizer.json"))
+    library.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    library.save(str(served / "tokenizer.json"))
+    ids = torch.tensor([AutoTokenizer.from_pretrained(served)(TEXTS[0]).input_ids])
+    loss, path = oracle[0](ids, labels=ids).loss, write(tmp_path / "a.txt", TEXTS[0])
+    run = [f"init_from={served}", f"data.path={path}", f"data.val_path={path}", f"data.seq_len={ids.numel() - 1}"]
+    assert ids[0, 0] == 1
+    assert_close(train(tmp_path / "run", *run, "trainer.max_steps=1")[0]["train/loss"], loss)
+    assert_close(evaluate(served, f"data.path={path}", "data.seq_len=64")["loss"], loss)
 
 
 def test_the_experts_are_those_of_transformers(folder, results, oracle):

@@ -18,7 +18,9 @@ def _run_forward(query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale
 
     results = _empty_results(query, key, value, spans, scale)
     with torch.cuda.device_of(query):
-        passes.fill_output(*results, *(each.contiguous() for each in (query, key, value, spans)), scale)
+        passes.fill_output(
+            *results, query.contiguous(), key.contiguous(), value.contiguous(), spans.contiguous(), scale
+        )
     return results
 
 
@@ -35,8 +37,8 @@ def _run_backward(
     import moe.kernels.attention.passes as passes
 
     with torch.cuda.device_of(query):
-        tensors = (each.contiguous() for each in (grad, output, log_sums, query, key, value, spans))
-        return passes.gradients(*tensors, scale=scale)
+        tensors: Any = (each.contiguous() for each in (grad, output, log_sums, query, key, value, spans))
+        return passes.gradients(scale, *tensors)
 
 
 def _empty_results(query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float) -> tuple[Tensor, Tensor]:

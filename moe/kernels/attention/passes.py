@@ -205,6 +205,7 @@ def fill_output(
 
 
 def gradients(
+    scale: float,
     grad: Tensor,
     output: Tensor,
     log_sums: Tensor,
@@ -212,7 +213,6 @@ def gradients(
     key: Tensor,
     value: Tensor,
     spans: Tensor,
-    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     query_grad, key_grad, value_grad, deltas = map(torch.empty_like, (query, query, output, log_sums))
     _, by_query, by_key = tilings(query, value)
