@@ -12,7 +12,7 @@ __all__ = ["compute_local_shape_and_global_offset", "guard_scalar"]
 
 # One launch for a list of tensors.
 add_to_each, multiply_each = torch._foreach_add_, torch._foreach_mul_
-norm_of_each, zero_each = torch._foreach_norm, torch._foreach_zero_
+norm_of_each, zero_each, copy_each = torch._foreach_norm, torch._foreach_zero_, torch._foreach_copy_
 
 # What every module has in its `__dict__` for PyTorch's own use.
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}

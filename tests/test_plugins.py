@@ -166,6 +166,13 @@ def test_a_part_that_returns_the_wrong_thing_is_named(tmp_path, register, functi
         train(tmp_path, override)
 
 
+def test_a_bias_that_is_not_finite_stops_the_run_unsaved(tmp_path):
+    moe.register_bias_rule("logarithmic")(lambda bias, counts, rate: bias - rate * counts.log())  # of 0, for some
+    with pytest.raises(SystemExit, match="diverged at step 1: the selection bias is inf"):
+        train(tmp_path, "balance.bias_rule=logarithmic", "data.global_batch=1", "topk.k=2", "data.seq_len=2")
+    assert not (tmp_path / "checkpoints").exists()
+
+
 def test_a_schedule_is_not_asked_about_steps_after_the_last(tmp_path):
     moe.register_schedule("to_zero")(lambda step, optim: 1 - step / optim.decay_steps)
     assert train(tmp_path, "optim.schedule=to_zero")[-1]["train/lr"] == 0

@@ -80,10 +80,9 @@ class Router(KeepsBuffersInFp32):
         return weights, expert_ids, counts[:, :-1], scores.sum(1), z_sums, top_score_sums, mask.sum(1)
 
     @torch.no_grad()
-    def update_bias(self, counts: Tensor, rate: float, rule: str = "sign", skip: Tensor | None = None) -> None:
-        """Call once per optimizer step, with counts [E] summed over its micro-batches and ranks.
+    def moved_bias(self, counts: Tensor, rate: float, rule: str) -> Tensor:
+        """After an optimizer step, from counts [E] summed over its micro-batches and ranks."""
+        return BIAS_RULES[rule].function(self.selection_bias.clone(), counts, rate).float()
 
-        `skip` is a boolean on the device, which the host need not wait for.
-        """
-        moved = BIAS_RULES[rule].function(self.selection_bias.clone(), counts, rate)
-        self.selection_bias.copy_(moved if skip is None else torch.where(skip, self.selection_bias, moved))
+    def update_bias(self, counts: Tensor, rate: float, rule: str = "sign") -> None:
+        self.selection_bias.copy_(self.moved_bias(counts, rate, rule))

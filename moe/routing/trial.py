@@ -5,13 +5,17 @@ from torch import Tensor
 
 from moe.config.schema import Config
 from moe.errors import require
-from moe.registry import BIAS_RULES, LOSSES, SCORES, SELECTIONS
+from moe.registry import BIAS_RULES, LOSSES, SCORES, SELECTIONS, Registry
 from moe.routing.choice import TokenRouting, choose, weigh
 
 
 def try_parts(config: Config, device: torch.device) -> None:
     router, topk, balance, experts = config.router, config.topk, config.balance, config.moe.num_experts
-    chosen = [(SCORES, router.score), (SELECTIONS, topk.selection), (BIAS_RULES, balance.bias_rule)]
+    chosen: list[tuple[Registry, str]] = [
+        (SCORES, router.score),
+        (SELECTIONS, topk.selection),
+        (BIAS_RULES, balance.bias_rule),
+    ]
     if not balance.losses and all(name in parts.built_in for parts, name in chosen):
         return
     tokens = experts + topk.k + 1  # like no other size, so that a mixed-up axis shows

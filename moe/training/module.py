@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe.config.schema import Config
 from moe.data.stream import Batch, TokenStream
+from moe.internals import copy_each
 from moe.model.decoder import DecoderOutput
 from moe.model.weights import WeightSource
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
@@ -89,9 +90,11 @@ class LanguageModel(LightningModule):
             self._totals = self.runner(self.objective, step, batch.split(self.config.micro_batch))
         self._scalars = {f"train/{name}": value.mean() for name, value in self._totals.terms.items()}
         self._scalars["train/grad_norm"] = norm = gradient_norm(self.decoder.parameters())
-        self.guard.watch(step, self._scalars)
+        biases = [layer.router.selection_bias for layer in self.decoder.moe_layers()]
+        moved = self._moved_biases(step, self._totals.counts)
+        self.guard.watch(step, self._scalars | {"the selection bias": moved.sum()})
         self._update_weights(norm)
-        self._update_biases(step, self._totals.counts)
+        copy_each(biases, torch.where(self.guard.tripped, torch.stack(biases), moved).unbind())
         self.trainer.callback_metrics.update(self._scalars)  # `self.log` would cost a small model a sixth of its step
         return {"loss": self._scalars["train/loss"]}
 
@@ -105,11 +108,13 @@ class LanguageModel(LightningModule):
         optimizer.step()
         self._scheduler.step()
 
-    def _update_biases(self, step: int, counts: Tensor) -> None:
-        balance = self.config.balance
-        if (rate := balance.strength("bias_rate", step)) and "router" not in self.config.optim.freeze:
-            for layer, layer_counts in zip(self.decoder.moe_layers(), counts, strict=True):
-                layer.router.update_bias(layer_counts, rate, balance.bias_rule, skip=self.guard.tripped)
+    def _moved_biases(self, step: int, counts: Tensor) -> Tensor:
+        """[L, E]: as they will be after this step."""
+        balance, routers = self.config.balance, [layer.router for layer in self.decoder.moe_layers()]
+        if not (rate := balance.strength("bias_rate", step)) or "router" in self.config.optim.freeze:
+            return torch.stack([router.selection_bias for router in routers])
+        pairs = zip(routers, counts, strict=True)
+        return torch.stack([router.moved_bias(own, rate, balance.bias_rule) for router, own in pairs])
 
     @property
     def validates(self) -> bool:

@@ -22,6 +22,12 @@ from moe.model.roles import described_parameters
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
+def foreign_callbacks(config: Config) -> list[str]:
+    """The names of those that are not Lightning's own, and so may hook or change anything in the model."""
+    targets = {name: callback["_target_"] for name, callback in config.callbacks.items() if callback is not None}
+    return [name for name, target in targets.items() if not target.startswith("lightning.")]
+
+
 class MixedPrecision:
     """On one device no tensor of it is ever replaced, so that a CUDA graph may hold their addresses."""
 
@@ -36,6 +42,7 @@ class MixedPrecision:
         self._masters: list[nn.Parameter] = []
         self._experts: list[Experts] = []
         self._installed = False
+        self._always_refresh = bool(foreign_callbacks(config))  # a write through `.data` leaves the version alone
 
     def compute_dtype(self, role: str) -> torch.dtype:
         """bf16 logits would change which experts win."""
@@ -87,7 +94,7 @@ class MixedPrecision:
         for experts in self._experts:
             experts.gradient_sums = (self._sums.get(experts.gate_up_proj), self._sums.get(experts.down_proj))
         for owner, name, master in self._places:
-            if self._versions.get(master) != version(master):
+            if self._always_refresh or self._versions.get(master) != version(master):
                 self._versions[master] = version(master)
                 self.copies[master].detach().copy_(master.detach())
             own_parameters(owner)[name] = self.copies[master]

@@ -10,7 +10,7 @@ from moe.registry import BACKENDS, LOSSES, OPTIMIZERS, SCORES, SELECTIONS
 from moe.routing.trial import try_parts
 from moe.training.launch.ascend import resolve_npu_options
 from moe.training.launch.devices import own_device, resolve_device
-from moe.training.precision import DTYPES
+from moe.training.precision import DTYPES, foreign_callbacks
 
 log = logging.getLogger(__name__)
 
@@ -82,14 +82,11 @@ def _graph_unsupported_reason(config: Config, workload: Workload) -> str | None:
 
 
 def _not_known_to_be_capturable(config: Config) -> list[str]:
-    """The user's own code that runs in a micro-batch, or could: a callback may hook or change any module."""
+    """The user's own code that runs in a micro-batch, or could."""
     parts = {
         f"router.score={config.router.score}": SCORES[config.router.score].capturable,
         f"topk.selection={config.topk.selection}": SELECTIONS[config.topk.selection].capturable,
         **{f"balance.losses.{name}": LOSSES[name].capturable for name in config.balance.losses},
-        **{
-            f"callbacks.{name}": callback is None or callback["_target_"].startswith("lightning.")
-            for name, callback in config.callbacks.items()
-        },
+        **{f"callbacks.{name}": False for name in foreign_callbacks(config)},
     }
     return [name for name, capturable in parts.items() if not capturable]

@@ -1,6 +1,7 @@
 """Lightning's stock callbacks and a user's own, on fresh and resumed runs."""
 
 import csv
+import math
 
 import pytest
 import torch
@@ -84,6 +85,24 @@ def test_a_run_that_a_callback_stops_is_saved_and_says_why(tmp_path, on_ranks, r
     (row,) = read_rows(tmp_path)
     assert row["step"] == 3 and "val/loss" in row and [step_of(path) for path in checkpoints_in(tmp_path)] == [3]
     assert read_summary(tmp_path).items() >= {"finished": True, "stopped_by": "callback"}.items()
+
+
+class Blinder(Callback):
+    """Zeroes the head for each validation, behind autograd's back."""
+
+    def on_validation_start(self, trainer, module):
+        self.head = module.decoder.lm_head.weight.data.clone()
+        module.decoder.lm_head.weight.data.zero_()
+
+    def on_validation_end(self, trainer, module):
+        module.decoder.lm_head.weight.data.copy_(self.head)
+
+
+def test_the_bf16_copies_follow_what_a_callback_writes(tmp_path, device):
+    settings = ["trainer.precision=bf16", "trainer.val_every=2", f"trainer.accelerator={device}", "model.hidden=64"]
+    rows, plain = train(tmp_path / "blind", *settings, *own(Blinder)), train(tmp_path / "plain", *settings)
+    assert_close(rows[1]["val/loss"], math.log(256))
+    assert_close([row["train/loss"] for row in rows], [row["train/loss"] for row in plain], 1e-3)
 
 
 class Unstorable(Callback):

@@ -13,6 +13,7 @@ from moe.errors import UserError
 
 _BLOCK = 1 << 18
 _PZSTD = b"\x50\x2a\x4d\x18"  # the skippable frame that pzstd starts with, which xopen does not know
+_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?!\d(1AY&SY|\x17rE8P))")  # xopen looks at these three letters alone
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for the bytes that are not UTF-8
 # For the message alone: what a file is that has turned out not to be text, by where it has which bytes.
 _KINDS = {(0, b"PK\x03\x04"): "zip file", (257, b"ustar"): "tar archive", (0, b"PAR1\x15"): "compressed Parquet file"}
@@ -24,7 +25,10 @@ def read_text(path: Path, file: BinaryIO) -> Iterator[str]:
     try:
         # By descriptor, so that xopen goes by the content: browsers unpack a download and leave its name.
         with open(file.fileno(), "rb", closefd=False) as packed:
-            unpacked: Any = xopen(packed, "rb", threads=0, format="zst" if packed.peek().startswith(_PZSTD) else None)
+            start = packed.peek()
+            unpacked: Any = packed
+            if not _TEXT_LIKE_BZIP2.match(start):
+                unpacked = xopen(packed, "rb", threads=0, format="zst" if start.startswith(_PZSTD) else None)
             head = unpacked.peek(512)
             encoding = json.detect_encoding(head)
             if encoding.endswith(("-le", "-be")):  # a guess from zeros, which a file of token ids has too
