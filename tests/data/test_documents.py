@@ -1,3 +1,4 @@
+import bz2
 import codecs
 import gzip
 import io
@@ -117,3 +118,9 @@ def test_an_endless_record_is_refused_at_the_limit(monkeypatch):
     with pytest.raises(UserError, match="line 4, column 1: a record of more than 10,000"):
         list(records.read_json("a.jsonl", source, records.Fields([], "", dict)))
     assert len(list(source)) > 890
+
+
+def test_a_text_that_begins_as_bzip2_does_is_still_text(tmp_path):
+    content = b"BZh9 is how a bzip2 file begins."
+    assert tokens(write(tmp_path / "plain.txt", content)) == list(content)
+    assert tokens(write(tmp_path / "packed.txt.bz2", bz2.compress(content))) == list(content)

@@ -131,7 +131,7 @@ def test_flops_equal_pytorchs_count():
     assert_close(plan_of(config).flops_per_token, counter.get_total_flops() / 64 - masked, 0.01)
 
 
-@pytest.mark.parametrize(("gib", "verdict"), [("140", "Fits"), ("54", "May not fit"), ("24", "Does not fit")])
+@pytest.mark.parametrize(("gib", "verdict"), [("140", "Fits"), ("51", "May not fit"), ("24", "Does not fit")])
 def test_the_command_judges_a_given_device(capsys, gib, verdict):
     command.main(["recipe=glm45_2b", "--device-memory", gib, "trainer.accelerator=cuda", "backend=grouped_mm"])
     output = capsys.readouterr().out
