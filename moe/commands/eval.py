@@ -3,6 +3,8 @@
 import argparse
 import functools
 import json
+import logging
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -11,9 +13,12 @@ from pathlib import Path
 
 from moe.commands.composition.overrides import quoted
 from moe.commands.hydra_app import compose
+from moe.config.data import DataConfig
 from moe.config.schema import Config
 from moe.errors import require
 from moe.plugins import add_plugin_flag
+
+log = logging.getLogger(__name__)
 
 DESCRIPTION = """\
 Scores all of a text with a stored model, and prints the loss, the bits per byte and the routing's health. It takes the
@@ -51,20 +56,35 @@ def _configure(model: str, overrides: list[str]) -> Config:
     idle = ", ".join(key for key in _FOR_TRAINING if key in typed)
     require(not idle, f"{idle} means nothing to `moe eval`, which scores all of the text with {model}. Leave it out.")
     defaults = [f"data.global_batch={_ANY_BATCH}", "data.long_chats=truncate"]
-    config = compose([*defaults, *overrides, f"init_from={quoted(model)}"])
+    sizes = [each for each in overrides if re.fullmatch(r"data\.micro_batch=[1-9]\d*", each)]  # any will do here
+    config = compose([*defaults, *(each for each in overrides if each not in sizes), f"init_from={quoted(model)}"])
     data, stored = config.data, open_model(model)
     require(data.path or data.mix, "`moe eval` needs a text to score. Add data.path=FILES.")
     require(
         stored.tokenizer or "data.tokenizer" in typed,
         f"{model} has no tokenizer.json. Set data.tokenizer to the one that it was trained with.",
     )
+    if stored.tokenizer and "data.tokenizer" in typed:
+        data = _with_typed_tokenizer(data, stored.tokenizer, model)
     usual = (
         stored.seq_len if isinstance(stored, TrainedModel) else min(config.model.max_positions or _LONGEST, _LONGEST)
     )
     seq_len = data.seq_len if "data.seq_len" in typed else usual
-    size = data.micro_batch or max(1, _AT_ONCE // seq_len)
+    size = int(sizes[-1].partition("=")[2]) if sizes else data.micro_batch or max(1, _AT_ONCE // seq_len)
     batch = size * config.trainer.world_size
     return replace(config, data=replace(data, seq_len=seq_len, micro_batch=size, global_batch=batch))
+
+
+def _with_typed_tokenizer(data: DataConfig, stored: str, model: str) -> DataConfig:
+    """The stored copy knows whether the model saw a begin-of-text token. The typed one may add a chat template."""
+    from moe.data.tokenizer import load_tokenizer
+
+    typed, own = load_tokenizer(data.tokenizer), load_tokenizer(stored)
+    if typed.fingerprint != own.fingerprint:
+        log.warning(f"data.tokenizer={data.tokenizer} is not the tokenizer of {model}, so the scores may mean nothing.")
+    elif not data.has_chats:
+        return replace(data, tokenizer=stored)
+    return data
 
 
 def _plugins(names: Sequence[str]) -> list[str]:

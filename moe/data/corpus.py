@@ -51,7 +51,11 @@ class Corpus:
 def load_corpus(config: DataConfig, as_served: bool = False) -> Corpus:
     """Tokenizes on first use. Of the processes that call it together, one does the work and the others wait."""
     loader = _Loader(config, as_served)
-    return Corpus([loader.split(source) for source in config.sources], loader.tokenizer, as_served)
+    sources = [loader.split(source) for source in config.sources]
+    leaks = {(key, loader.trained_on[text]) for text, key in loader.held_out.items() if text in loader.trained_on}
+    for validating, training in sorted(leaks):
+        log.warning(f"{validating}.val_path has text of {training}.path, so validation is trained on.")
+    return Corpus(sources, loader.tokenizer, as_served)
 
 
 def load_for_scoring(config: DataConfig) -> Corpus:
@@ -64,6 +68,9 @@ class _Loader:
     def __init__(self, config: DataConfig, as_served: bool) -> None:
         self.config, self.tokenizer = config, load_tokenizer(config.tokenizer)
         self.prefix = list(self.tokenizer.prefix) if as_served else []
+        # Real files and fingerprints, each with the key of its source.
+        self.trained_on: dict[Path | str, str] = {}
+        self.held_out: dict[Path | str, str] = {}
 
     def split(self, source: SourceConfig) -> Source:
         files = self._find(source, "path")
@@ -76,9 +83,12 @@ class _Loader:
                 "To weigh them and validate on each, make them sources of data.mix."
             )
         tokens, fingerprint = self._tokens(source, files)
+        self._note(self.trained_on, source, files, fingerprint)
         at = int(len(tokens) * (1 - source.val_fraction))
         at = next_opening(tokens, at) if source.format == "chat" else at
-        train, validation = (self._cut(source, tokens, fingerprint, *part) for part in ((0, at), (at, len(tokens))))
+        train, validation = (
+            self._cut(source, files, tokens, fingerprint, *part) for part in ((0, at), (at, len(tokens)))
+        )
         self._require_enough(source, train, validation, f"{source.key}.val_fraction={source.val_fraction}")
         return Source(source.name, source.weight, train, validation, fingerprint)
 
@@ -96,14 +106,20 @@ class _Loader:
         held_out = self._find(source, "val_path")
         real = set(map(Path.resolve, held_out))
         others = [file for file in files if file.resolve() not in real]
-        if not others:
-            log.warning(f"{source.key}.val_path has the files of {source.key}.path, so validation is trained on.")
-        elif len(others) < len(files):
+        if 0 < len(others) < len(files):
             log.info(f"Left out {len(files) - len(others):,} file(s) of {source.key}.path that are in its val_path.")
         train, fingerprint = self._sequences(source, others or files)
-        validation, _ = self._sequences(source, held_out)
+        validation, own_fingerprint = self._sequences(source, held_out)
+        self._note(self.trained_on, source, others or files, fingerprint)
+        self._note(self.held_out, source, held_out, own_fingerprint)
+        remedy = self._about_long_chats(validation) or "Name a longer text."
+        require(len(validation), f"{source.key}.val_path={source.val_path} has nothing to validate on. {remedy}")
         self._require_enough(source, train, validation, f"{source.key}.val_path={source.val_path}")
         return Source(source.name, source.weight, train, validation, f"{fingerprint}-whole")
+
+    def _note(self, record: dict[Path | str, str], source: SourceConfig, files: list[Path], fingerprint: str) -> None:
+        if source.weight or record is self.held_out:
+            record.update(dict.fromkeys([fingerprint, *map(Path.resolve, files)], source.key))
 
     def _require_enough(self, source: SourceConfig, train: Sequences, validation: Sequences, split_by: str) -> None:
         length = self.config.seq_len
@@ -130,15 +146,24 @@ class _Loader:
 
     def _sequences(self, source: SourceConfig, files: list[Path]) -> tuple[Sequences, str]:
         tokens, fingerprint = self._tokens(source, files)
-        return self._cut(source, tokens, fingerprint, 0, len(tokens)), fingerprint
+        return self._cut(source, files, tokens, fingerprint, 0, len(tokens)), fingerprint
 
-    def _cut(self, source: SourceConfig, tokens: Tokens, fingerprint: str, start: int, stop: int) -> Sequences:
+    def _cut(
+        self, source: SourceConfig, files: list[Path], tokens: Tokens, fingerprint: str, start: int, stop: int
+    ) -> Sequences:
         config, end = self.config, self.tokenizer.end_of_text
         if source.format == "text":
-            return Text(tokens[start:stop], config.seq_len, end if config.document_mask else None, self.prefix == [end])
+            reopens = self.prefix == [end] and format_of(files[0]) != "tokens"  # ready tokens get no prefix
+            return Text(tokens[start:stop], config.seq_len, end if config.document_mask else None, reopens)
         how = config.seq_len, config.long_chats == "truncate"
         entry = derived([chat.VERSION, fingerprint, start, stop, *how], lambda: pack(tokens[start:stop], *how))
-        return Chats(self._open(entry, chat.CELL), config.seq_len)
+        chats = Chats(self._open(entry, chat.CELL), config.seq_len)
+        require(
+            chats.tally.learned or not len(chats),
+            f"No token of {source.key}'s chats for training or validation counts in the loss. Give the assistant's "
+            'messages a "weight" other than 0.',
+        )
+        return chats
 
     def _tokens(self, source: SourceConfig, files: list[Path]) -> tuple[Tokens, str]:
         formats = [format_of(file) for file in files]

@@ -25,7 +25,7 @@ _SCHEMA = pyarrow.schema(
         "sequence": pyarrow.int64(),
         "position": pyarrow.int32(),
         "token": pyarrow.int32(),
-        "text": pyarrow.string(),
+        "piece": pyarrow.string(),  # not "text", or a folder that holds this file would read it as a corpus
         "loss": pyarrow.float32(),
         "experts": pyarrow.list_(pyarrow.list_(pyarrow.int32())),
         "weights": pyarrow.list_(pyarrow.list_(pyarrow.float32())),

@@ -115,6 +115,11 @@ TEMPLATES = {
         [*chat("a"), CALL, {"role": "tool", "content": "1"}, {"role": "assistant", "content": "b"}],
         ['[{"name": "f"}]</s>', "b</s>"],
     ),
+    "prints thoughts": (
+        TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}") + PROMPT,
+        [*chat("a"), {"role": "assistant", "content": "b", "reasoning_content": "hm, "}],
+        ["hm, b</s>"],
+    ),
     "weight 0": (
         TEMPLATE,
         [*chat("a"), {"role": "assistant", "content": "b", "weight": 0}, *chat("c", "d")],
@@ -200,3 +205,28 @@ def test_packing_keeps_each_conversation_once_and_whole(monkeypatch):
     found = [part.tolist() for row in rows for part in np.split(row.inputs, np.flatnonzero(row.ends)[:-1] + 1)]
     assert sorted(found) == [[at] * size for at, size in enumerate(sizes)]
     assert packed.size == sum(sizes) > 0.95 * 64 * len(rows)
+
+
+@pytest.mark.parametrize(
+    ("messages", "words"),
+    [
+        ([*chat("a"), CALL], "line 1.*does not print the tool call of message 2"),
+        ([{"role": "developer", "content": "x"}, *chat("a", "b")], "does not print the developer text of message 1"),
+        ([*chat("a"), {"role": "assistant", "content": "b", "weight": 0}], "counts in the loss"),
+    ],
+)
+def test_what_would_be_lost_in_the_template_is_refused(tmp_path, messages, words):
+    template = TEMPLATE.replace("in messages", "in messages if m.role != 'developer'") + PROMPT
+    path = write(tmp_path / "a.jsonl", json_lines([{"messages": messages}]))
+    with pytest.raises(UserError, match=words):
+        conversations(path, chat_tokenizer(tmp_path, template))
+
+
+def test_a_prompt_and_completion_may_be_messages_saved_as_text(tmp_path, tokenizer):
+    first, second = chat("a", "b")
+    record = {"prompt": json.dumps([first]), "completion": json.dumps([second])}
+    as_text, as_lists = (
+        conversations(write(tmp_path / name, json_lines([each])), tokenizer)
+        for name, each in (("a.jsonl", record), ("b.jsonl", {"messages": [first, second]}))
+    )
+    assert as_text == as_lists

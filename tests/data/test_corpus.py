@@ -1,9 +1,13 @@
+import numpy as np
 import pytest
+from tokenizers import processors
 
 from moe.commands.hydra_app import compose
+from moe.data import corpus
 from moe.data.corpus import load_corpus
 from moe.errors import UserError
 from tests.data import corpora
+from tests.data.corpora import train_tokenizer, write
 
 TEXT = "Ünïcode, and a line.\n" * 100
 
@@ -52,3 +56,34 @@ def test_unreadable_paths(tmp_path, name, words):
 def test_the_default_is_the_standard_library():
     (corpus,) = load_corpus(compose().data).sources
     assert corpus.train.size > 2_000_000 and b"class ArgumentParser(" in bytes(corpus.train.tokens)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ("data.path=a.txt data.val_path=copy.txt", "data.val_path has text of data.path"),
+        (
+            "+data.mix.x.path=a.txt +data.mix.x.val_path=b.txt +data.mix.y.path=b.txt",
+            "x.val_path has text of data.mix.y",
+        ),
+        ("data.path=*.txt data.val_path=b.txt", None),
+    ],
+)
+def test_validation_text_that_is_trained_on_gets_a_warning(tmp_path, monkeypatch, overrides, warning):
+    monkeypatch.chdir(tmp_path)
+    for name, text in (("a", "one "), ("copy", "one "), ("b", "two ")):
+        write(tmp_path / f"{name}.txt", text * 100)
+    monkeypatch.setattr(corpus.log, "warning", (said := []).append)
+    corpus.load_corpus(compose(overrides.split()).data)
+    assert [warning in each for each in said] == ([True] if warning else [])
+
+
+def test_ready_tokens_end_a_document_at_one_token_though_the_tokenizer_also_begins_with_it(tmp_path):
+    tokenizer = train_tokenizer(tmp_path)
+    tokenizer.post_processor = processors.TemplateProcessing("</s> $A", special_tokens=[("</s>", 0)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    path = write(tmp_path / "ready.bin", np.array([300, 301, 0, 302, 303] * 20, "<u2").tobytes())
+    data = compose(
+        [f"data.path={path}", f"data.tokenizer={tmp_path}", "data.document_mask=true", "data.seq_len=4"]
+    ).data
+    assert corpus.load_for_scoring(data).sources[0].validation.row(0).ends.tolist() == [False, False, True, False]

@@ -130,7 +130,7 @@ def test_the_experts_are_those_of_transformers(folder, results, oracle):
     for hook in hooks:
         hook.remove()
     first = rows[: len(ids)]
-    assert [row["token"] for row in first] == ids and "".join(row["text"] for row in first) == TEXTS[0]
+    assert [row["token"] for row in first] == ids and "".join(row["piece"] for row in first) == TEXTS[0]
     assert np.sort([row["experts"] for row in first]).tolist() == torch.stack(chosen, 1).sort().values.tolist()
     assert_close(np.mean([row["loss"] for row in table if row["loss"] is not None]), results["loss"])
     assert len(table) - len(rows) == sum(len(tokenizer.apply_chat_template(each, return_dict=False)) for each in CHATS)
@@ -174,3 +174,14 @@ def test_two_ranks_score_a_run_as_one_does(folder, tmp_path, monkeypatch, on_ran
 def test_mistakes(folder, arguments, words):
     with pytest.raises(SystemExit, match=words):
         main(["eval", *arguments.format(run=folder / "run").split()])
+
+
+def test_any_micro_batch_will_do_and_another_tokenizer_gets_a_warning(folder, capsys):
+    def scored(*overrides):
+        main(["eval", str(folder / "run"), f"data.path={folder}/text.jsonl", "--json", *overrides])
+        output = capsys.readouterr()
+        return json.loads(output.out)["loss"], "is not the tokenizer of" in output.err
+
+    (plain, _), (typed, warned) = scored(), scored("data.micro_batch=11", f"data.tokenizer={folder}/tokenizer")
+    assert_close(typed, plain)
+    assert not warned and scored("data.tokenizer=bytes")[1]

@@ -1,6 +1,8 @@
 """A record's conversation, in whichever of the usual shapes it was saved."""
 
+import contextlib
 import json
+import re
 from typing import Any
 
 from moe.data.reading.records import FIX, Unusable, checked_text
@@ -14,6 +16,7 @@ _ROLES = {
     "human": "user",
     "observation": "tool",
 }
+_MESSAGES_AS_TEXT = re.compile(r'\s*\[\s*\{(?=.*"role"\s*:)(?=.*"content"\s*:)', re.DOTALL)
 
 Message = dict[str, Any]
 
@@ -58,6 +61,9 @@ def _listed(value: Any, field: str) -> list[Any]:
 
 
 def _turns(value: Any, role: str) -> list[Any]:
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        with contextlib.suppress(ValueError):
+            value = _without_nulls(json.loads(value))
     return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -14,6 +15,8 @@ from moe.data.chat.conversations import Message
 from moe.data.reading.records import FIX, Unusable, checked_text
 from moe.data.tokenizer import Tokenizer
 from moe.errors import UserError, require
+
+log = logging.getLogger(__name__)
 
 # Put round a message's content to see where the template prints it. U+FDD0 is reserved for a program's own use.
 _MARK = re.compile("\ufdd0([<>]\\d+)\ufdd0")
@@ -47,11 +50,17 @@ class ChatTemplate:
             ends = self._ends_of_turn(tokenizer.added_tokens)
         except (TemplateError, Unusable) as error:
             raise UserError(f"Cannot use the chat template of {called}: {error}") from error
+        if not ends:
+            log.warning(
+                f"The chat template of {called} ends the assistant's turn with none of the tokenizer's added tokens, "
+                "so no end of a turn counts in the loss, and the model will not learn to stop."
+            )
         self._end = re.compile(rf"\s*(?:{'|'.join(map(re.escape, sorted(ends))) or '(?!)'})")
 
     def render(self, conversation: dict[str, Any]) -> Rendered:
         messages = conversation["messages"]
         text = checked_text(self._text(conversation), "conversation")
+        self._require_printed(conversation, text)
         marked = self._text(conversation | {"messages": [_marked(each, at) for at, each in enumerate(messages)]})
         parts, places, length = _MARK.split(marked), {}, 0
         if "".join(parts[::2]) == text:  # or the marks have changed what the template does
@@ -59,12 +68,26 @@ class ChatTemplate:
                 places[mark] = length = length + len(before)
         return Rendered(text, list(self._spans(conversation, text, places)))
 
+    def _require_printed(self, conversation: dict[str, Any], text: str) -> None:
+        """Many templates pass over tool calls, and over roles that they do not know."""
+        messages = conversation["messages"]
+        for at, message in enumerate(messages):
+            if message.get("tool_calls"):
+                what, changed = "tool call", {key: value for key, value in message.items() if key != "tool_calls"}
+            elif message["role"] not in ("user", "assistant"):
+                what, changed = f"{message['role']} text", message | {"content": f"{message['content']}?"}
+            else:
+                continue
+            if self._text(conversation | {"messages": [*messages[:at], changed, *messages[at + 1 :]]}) == text:
+                raise Unusable(f"the chat template does not print the {what} of message {at + 1}. {FIX}")
+
     def _spans(self, conversation: dict[str, Any], text: str, places: dict[str, int]) -> Iterator[tuple[int, int]]:
         for at, message in enumerate(conversation["messages"]):
             if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
             start, end, content = places.get(f"<{at}"), places.get(f">{at}"), message["content"]
-            if start is None or end is None or message.get("tool_calls"):
+            thought = str(message.get("reasoning_content") or message.get("thinking") or "").strip()
+            if start is None or end is None or message.get("tool_calls") or (thought and thought in text):
                 yield self._span_after_prompt(conversation, at, text)
                 continue
             blank = content[: len(content) - len(content.lstrip())]
