@@ -18,7 +18,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0 # initial weights and the order of the data
-resume: null # a checkpoint, or a run's folder for its newest whole one
+resume: null # a run's folder, a checkpoint, or auto, which starts or continues the run in hydra.run.dir
 init_from: null # architecture, weights and tokenizer to start from: a Hub id, a Hugging Face folder or a run
 plugins: [] # Python files and modules that register parts of your own; see docs/extending.md
 callbacks: {} # Lightning callbacks: +callbacks.NAME._target_=MODULE.CLASS, with its arguments beside it
@@ -98,6 +98,7 @@ parallel:
   dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
   prefetch: true # gather the next block's weights while this one computes
   collectives: auto # auto (NCCL on GPUs, hccl on NPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
+  timeout: "00:30:00" # several ranks: the longest that a step may take before the run counts as hung; or seconds
 
 logger:
   name: none # wandb, csv, tensorboard, none, or a list of them

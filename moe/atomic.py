@@ -38,18 +38,19 @@ def partial_path(path: Path) -> Path:
 
 def publish(partial: Path, path: Path) -> None:
     for written in (*partial.rglob("*"), partial):
-        _flush(written)
+        flush(written)
     rename(partial, path)
 
 
 def rename(source: Path, target: Path) -> None:
     """On disk when it returns."""
     source.replace(target)
-    _flush(target.parent)
+    flush(target.parent)
 
 
 def discard(partial: Path) -> None:
-    if partial.is_dir():
+    """A link is removed, and not what it leads to."""
+    if partial.is_dir() and not partial.is_symlink():
         shutil.rmtree(partial, ignore_errors=True)
     else:
         with contextlib.suppress(OSError):
@@ -62,7 +63,7 @@ def discard_leftovers(folder: Path, prefix: str = "") -> None:
         discard(partial)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

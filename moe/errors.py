@@ -8,15 +8,26 @@ from collections.abc import Collection
 class UserError(ValueError):
     """Names the key or file, the value and the remedy. Commands print it without a traceback."""
 
+    def __str__(self) -> str:
+        return escaped(super().__str__())
+
 
 class RankFailed(Exception):
     """Another process ended with an error, or was killed. The message has its traceback; ours would add nothing."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())
+
+
+def escaped(text: str) -> str:
+    """For a terminal, which control characters in a file's name would steer. Lines stay lines."""
+    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
 
 
 def describe_error(error: Exception) -> str:
     """The message of an error that explains itself, and the traceback of any other."""
     plain = isinstance(error, UserError | RankFailed | OSError)
-    return str(error) if plain else "".join(traceback.format_exception(error))
+    return escaped(str(error) if plain else "".join(traceback.format_exception(error)))
 
 
 def require(condition: object, message: str) -> None:

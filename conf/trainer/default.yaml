@@ -6,6 +6,7 @@ num_nodes: 1 # more than one needs torchrun or Slurm
 precision: auto # fp32, or bf16 compute with fp32 master weights; auto is fp32 only on a CPU
 log_every: 10 # optimizer steps between logged rows
 val_every: 100 # between validations; null for the last step only
+checkpoint: full # what a checkpoint holds: full, weights (a third of the size, but no resume) or none
 checkpoint_every: 100 # between checkpoints; null for the last step only
 keep_checkpoints: 2 # the newest so many stay; null keeps all
 keep_best: false # also save at each new lowest val/loss, and keep that checkpoint

@@ -17,9 +17,11 @@ from moe.commands.composition.files import ROOT
 from moe.commands.composition.internals import App, Task, flag_parser, sweeps_a_grid
 from moe.commands.composition.overrides import sweep_axes, with_names_quoted
 from moe.commands.composition.printing import print_config, print_remark
+from moe.commands.composition.resuming import own_run
 from moe.config.schema import Config
 from moe.errors import require
-from moe.runs.paths import checkpoints_in
+from moe.runs.files import drop_link
+from moe.runs.paths import checkpoints_in, run_named_by
 
 __all__ = ["ROOT", "compose", "run_hydra", "to_config"]
 
@@ -42,6 +44,8 @@ def run_hydra(task: Task, arguments: Sequence[str]) -> None:
         if options.cfg:
             print_config(_compose_lone(app, overrides), overrides, options.package)
         else:
+            if is_sweep:
+                drop_link(Path(common.hydra.sweep.dir, "multirun.yaml"))  # Hydra writes it
             app.run(task, overrides, RunMode.MULTIRUN if is_sweep else RunMode.RUN)
 
 
@@ -52,7 +56,8 @@ def compose(arguments: Sequence[str] = ()) -> Config:
     options, overrides = parser.parse_known_args(arguments, flag_parser().parse_args([]))
     options.overrides = overrides
     with _opened(options) as app:
-        return to_config(_compose_lone(app, options.overrides), options.overrides)
+        composed = _compose_lone(app, options.overrides)
+        return to_config(composed, options.overrides, own_run(composed))
 
 
 @contextlib.contextmanager
@@ -80,5 +85,5 @@ def _first_job(axes: dict[str, list[str]]) -> list[str]:
 
 def _run_folder(resume: Any, fresh: str) -> str:
     """A run resumed by its folder goes on there."""
-    found = [] if resume is None else checkpoints_in(Path(str(resume)).expanduser())
-    return str(found[0].parent.parent) if found else fresh
+    run = None if resume in (None, "auto") else run_named_by(Path(str(resume)).expanduser())
+    return str(run) if run is not None and checkpoints_in(run) else fresh

@@ -6,15 +6,20 @@ import logging
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from moe.commands.composition.resuming import with_inherited_overrides
 from moe.commands.hydra_app import run_hydra, to_config
-from moe.errors import UserError, describe_error, require
-from moe.runs.folder import failure_recorded
+from moe.commands.submitit import saving_before_requeue
+from moe.config.stored import dotted_keys
+from moe.errors import UserError, describe_error, escaped, require
+from moe.runs.stored_config import AUTOMATIC
+from moe.training.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -23,31 +28,33 @@ def main(arguments: Sequence[str]) -> None:
     failed: list[str] = []
     sweeps: list[str] = []
 
-    def job(composed: DictConfig) -> float | None:
+    def task(composed: DictConfig) -> float | None:
         hydra = HydraConfig.get()
-        folder, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
+        job = Job(Path(hydra.runtime.output_dir), list(hydra.overrides.task))
         if hydra.mode != RunMode.MULTIRUN:
             try:
-                return _train(composed, folder, overrides, None)
+                return _train(composed, job, isolate=False)
             finally:
                 with contextlib.suppress(OSError):  # Hydra made it, and it is removed only if nothing was written
-                    folder.rmdir()
+                    job.folder.rmdir()
         require(
             not any(each.startswith("hydra.run.dir=") for each in hydra.overrides.hydra),
             "hydra.run.dir names the folder of a lone run, and this is a sweep. Use hydra.sweep.dir.",
         )
         sweeps.append(hydra.sweep.dir)
-        title = f"Job {hydra.job.num} ({' '.join(overrides)})"
-        log.info(f"\n{title}")
+        title = escaped(f"Job {hydra.job.num} ({' '.join(job.overrides)})")
+        submitted = "submitit" in hydra.launcher["_target_"]
         try:
-            return _train(composed, folder, overrides, "/".join(Path(hydra.sweep.dir).resolve().parts[-2:]))
+            with saving_before_requeue() if submitted else contextlib.nullcontext():
+                log.info(f"\n{title}")
+                return _train(composed, replace(job, sweep=Path(hydra.sweep.dir).resolve()), isolate=not submitted)
         except Exception as error:
             print(f"{title} failed: {describe_error(error)}", file=sys.stderr, flush=True)
             failed.append(title)
             raise  # Hydra runs the other jobs first; an optimising sweeper must learn that this one has no loss
 
     try:
-        run_hydra(job, arguments)
+        run_hydra(task, arguments)
     except Exception:
         if not failed:
             raise
@@ -57,14 +64,22 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError("\n  ".join([f"{len(failed)} job(s) failed, as told above:", *failed]))
 
 
-def _train(composed: DictConfig, folder: Path, overrides: list[str], sweep: str | None) -> float | None:
+def _train(composed: DictConfig, job: Job, isolate: bool) -> float | None:
     """The final validation loss, which is what an optimising sweeper minimises."""
-    with failure_recorded(folder, in_sweep=sweep is not None):
-        config = to_config(composed, overrides)
+    with job.failure_recorded():
+        config = to_config(
+            composed, job.overrides, job.folder if job.sweep or composed.get("resume") == "auto" else None
+        )
+        asked = {key: value for key, value in dotted_keys(asdict(config)).items() if key in AUTOMATIC}
+        job = replace(job, overrides=with_inherited_overrides(config.resume, job.overrides), asked=asked)
+        if (summary := job.finished_summary(config)) is not None:
+            log.info(f"{job.folder} is finished, after step {summary.get('step')}. There is nothing to do.")
+            return summary.get("val/loss")
+
         # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
         from moe.plan.plan import require_fits
         from moe.training.launch.ranks import launch
-        from moe.training.run import Job, train
+        from moe.training.run import train
 
-        work = functools.partial(train, Job(folder, overrides, sweep), check=require_fits)
-        return launch(work, config, isolate=sweep is not None)
+        with job.stop_explained(config):
+            return launch(functools.partial(train, job, check=require_fits), config, isolate=isolate)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from moe.config.trainer import seconds_of
 from moe.errors import require, require_choice, require_positive
+
+_LONGEST_TIMEOUT = 7 * 24 * 3600
 
 
 @dataclass(kw_only=True)
@@ -13,11 +16,20 @@ class ParallelConfig:
     dispatcher: str
     prefetch: bool
     collectives: str
+    timeout: str = "00:30:00"
 
     def __post_init__(self) -> None:
         require_positive("parallel", self, "replicate", "ep")
         require_choice("parallel.dispatcher", self.dispatcher, ("all_to_all", "all_gather"))
         require_choice("parallel.collectives", self.collectives, ("auto", "gloo"))
+        require(
+            0 < self.timeout_seconds <= _LONGEST_TIMEOUT,
+            f"parallel.timeout={self.timeout} must be a time from a second to a week, as HH:MM:SS or in whole seconds.",
+        )
+
+    @property
+    def timeout_seconds(self) -> int:
+        return seconds_of(self.timeout) or 0
 
 
 @dataclass(frozen=True)

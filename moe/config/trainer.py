@@ -12,6 +12,13 @@ _PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
 _ACCELERATORS = {"gpu": "cuda"}
 
 
+def seconds_of(time: str | None) -> int | None:
+    """Of HH:MM:SS, or of a bare number of seconds. None for anything else."""
+    if not re.fullmatch(r"\d{1,9}(:[0-5]\d:[0-5]\d)?", text := time or ""):
+        return None
+    return sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
+
+
 @dataclass(kw_only=True)
 class TrainerConfig:
     max_steps: int
@@ -22,6 +29,7 @@ class TrainerConfig:
     precision: str
     log_every: int
     val_every: int | None
+    checkpoint: str = "full"
     checkpoint_every: int | None
     keep_checkpoints: int | None
     keep_best: bool = False
@@ -36,6 +44,11 @@ class TrainerConfig:
         require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
         require_choice("trainer.grad_precision", self.grad_precision, ("auto", "fp32", "bf16"))
         require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "gpu", "npu"))
+        require_choice("trainer.checkpoint", self.checkpoint, ("full", "weights", "none"))
+        require(
+            not (self.keep_best and self.checkpoint == "none"),
+            "trainer.keep_best=true has nothing to keep with trainer.checkpoint=none. Use trainer.checkpoint=weights.",
+        )
         if not isinstance(self.cuda_graph, bool):
             require(self.cuda_graph == "auto", f"trainer.cuda_graph={self.cuda_graph} must be auto, true or false.")
         require_positive("trainer", self, "max_steps", "devices", "num_nodes", "peak_tflops")
@@ -51,10 +64,7 @@ class TrainerConfig:
 
     @property
     def max_seconds(self) -> int | None:
-        """A bare number is seconds."""
-        if not re.fullmatch(r"\d{1,9}(:[0-5]\d:[0-5]\d)?", text := self.max_time or ""):
-            return None
-        return sum(int(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
+        return seconds_of(self.max_time)
 
     def on(self, accelerator: str) -> "TrainerConfig":
         """With that accelerator, and the precision that `auto` means there."""

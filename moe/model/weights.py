@@ -1,6 +1,6 @@
 """Filling a model, sharded or not, from stored weights."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,20 @@ class WeightSource(Protocol):
         """That part, one slice for each axis, of the decoder's tensor `name`, in its stored dtype."""
 
 
+@runtime_checkable
+class SharedSource(Protocol):
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        """All of them at once, on every rank together, so that the ranks can share the reading."""
+
+
 @torch.no_grad()
 def load_weights(model: nn.Module, source: WeightSource) -> None:
-    """Each rank asks only for its own shards, one tensor at a time."""
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+    """Each rank gets only its own shards, one tensor at a time."""
+    tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    if isinstance(source, SharedSource):
+        source.fill(tensors)
+        return
+    for name, tensor in tensors.items():
         shard = to_local(tensor)
         if shard.numel():
             part = (slice(start, start + size) for start, size in zip(shard_offsets(tensor), shard.shape, strict=True))

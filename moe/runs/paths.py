@@ -10,10 +10,14 @@ def checkpoint_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Of a run's folder or its checkpoints/, oldest first. Half-written ones have other names."""
-    found = folder.glob("step-*" if folder.name == "checkpoints" else "checkpoints/step-*")
-    return sorted((path for path in found if _NAME.fullmatch(path.name)), key=step_of)
+def checkpoints_in(run: Path) -> list[Path]:
+    """Oldest first. Half-written ones have other names."""
+    return sorted((path for path in run.glob("checkpoints/step-*") if _NAME.fullmatch(path.name)), key=step_of)
+
+
+def run_named_by(path: Path) -> Path:
+    """A run's checkpoints/ stands for the run, though a run's own folder may have that name too."""
+    return path.parent if path.name == "checkpoints" and not checkpoints_in(path) and any(path.glob("step-*")) else path
 
 
 def step_of(checkpoint: Path) -> int:

@@ -2,22 +2,29 @@
 
 import logging
 import math
+import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from moe.config.schema import Config
 from moe.config.stored import dotted_keys
 from moe.errors import UserError, require
 from moe.parallel.collectives import on_first_rank
-from moe.runs.checkpoint import DamagedCheckpoint, Progress, verify_checkpoint
-from moe.runs.paths import checkpoints_in, is_checkpoint, step_of
+from moe.runs.checkpoint import open_checkpoint, verify_checkpoint
+from moe.runs.description import FREE_IN_A_MODEL, read_description
+from moe.runs.manifest import DamagedCheckpoint, Progress
+from moe.runs.paths import checkpoints_in, is_checkpoint, run_named_by, step_of
+from moe.runs.stored_config import differences, show
+
+__all__ = ["show"]
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # What fixes the function that the weights compute. The data module answers for the batches.
 _FIXED = ("seed", "model.", "moe.", "router.", "topk.", "optim.name")
-_FREE = ("moe.pad_to_capacity", "model.recompute", "model.compile")
 # These may change, but a forgotten override would do so silently.
 _TRAJECTORY = ("balance.", "optim.")
 _REPORTED = (*_TRAJECTORY, "trainer.max_steps", "trainer.max_time", "trainer.grad_precision", "plugins", "callbacks.")
@@ -28,40 +35,72 @@ class ResumePoint:
     path: Path
     progress: Progress
     damaged: list[Path]  # newer checkpoints that were passed over
-
-    @property
-    def run_folder(self) -> Path:
-        return self.path.parent.parent
+    run_folder: Path | None  # that it lies in
+    history: Path | None  # the same, unless the checkpoint was copied there from another run
 
     def is_continued_by(self, config: Config) -> bool:
         """False for a branch: a run that leaves later checkpoints behind, or trains differently from here on."""
-        whole = set(checkpoints_in(self.run_folder)) - set(self.damaged)
+        whole = set(checkpoints_in(self.history) if self.history else ()) - set(self.damaged)
         changed = any(key.startswith(_TRAJECTORY) for key in changed_keys(self, config))
         return not changed and all(step_of(path) <= self.progress.step for path in whole)
 
 
-def find_resume_point(resume: str, called: str = "resume=") -> ResumePoint:
-    path = Path(resume).expanduser().resolve()
+def newest_whole(source: str, attempt: Callable[[Path], T], called: str) -> tuple[Path, T, list[Path]]:
+    """The newest checkpoint of `source` in which `attempt` meets no damage, its result, and those passed over."""
+    path = on_first_rank(lambda: _located(Path(source).expanduser()))
     if on_first_rank(lambda: is_checkpoint(path)):
-        return ResumePoint(path, verify_checkpoint(path), [])
+        return path, attempt(path), []
     damaged: list[Path] = []
-    for candidate in reversed(on_first_rank(lambda: checkpoints_in(path))):
+    for candidate in reversed(on_first_rank(lambda: checkpoints_in(run_named_by(path)))):
         try:
-            return ResumePoint(candidate, verify_checkpoint(candidate), damaged)
+            return candidate, attempt(candidate), damaged
         except DamagedCheckpoint as error:
-            log.warning(f"{error} Falling back to the one before it.")
+            log.warning(f"{error} It is passed over.")
             damaged.append(candidate)
+    require(
+        not damaged,
+        f"Every checkpoint of {path} is damaged: {', '.join(each.name for each in damaged)}. Restore one from a copy, "
+        "or train again from the start, in another folder and without resume=.",
+    )
+    require(
+        not (path / "run.json").exists(),
+        f"{called}{source} holds no whole checkpoint: it stopped before its first, or saves none. Train it from the "
+        "start, with the overrides in its run.json.",
+    )
     problem = "holds no whole checkpoint" if path.exists() else "does not exist"
-    raise UserError(f"{called}{resume} {problem}. Name a run's folder, or one of its checkpoints/step-* folders.")
+    raise UserError(f"{called}{source} {problem}. Name a run's folder, or one of its checkpoints/step-* folders.")
+
+
+def _located(path: Path) -> Path:
+    """A checkpoint that is a link belongs to the run in which the link lies."""
+    path = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would follow it
+    return (
+        path.parents[1].resolve() / "checkpoints" / path.name if path.parent.name == "checkpoints" else path.resolve()
+    )
+
+
+def find_resume_point(resume: str, thorough: bool = False) -> ResumePoint:
+    """Unless `thorough`, damage to its tensors shows only when they are loaded."""
+    path, progress, damaged = newest_whole(resume, verify_checkpoint if thorough else open_checkpoint, "resume=")
+    if path.parent.name != "checkpoints":
+        return ResumePoint(path, progress, damaged, None, None)
+    run = path.parents[1]
+    described = on_first_rank(lambda: read_description(run))
+    return ResumePoint(path, progress, damaged, run, run if described is None or described.owns(progress) else None)
 
 
 def check_resumable(point: ResumePoint, config: Config) -> None:
+    require(
+        not point.progress.weights_only,
+        f"{point.path} was saved with trainer.checkpoint=weights, so its run cannot go on. Start a new run from it, in "
+        f"another folder, with init_from={point.path}.",
+    )
     changes = changed_keys(point, config)
-    refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in _FREE]
+    refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in FREE_IN_A_MODEL]
     require(
         not refused,
         "\n  ".join([f"Cannot resume {point.path} with another model:", *refused])
-        + "\nRepeat the run's overrides; its run.json lists them.",
+        + "\nRepeat the run's overrides, or give resume= its folder and no recipe, which takes its own config.",
     )
     require(
         point.progress.step <= config.trainer.max_steps,
@@ -92,11 +131,4 @@ def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> N
 
 
 def changed_keys(point: ResumePoint, config: Config) -> dict[str, str]:
-    then, now = dotted_keys(point.progress.config), dotted_keys(asdict(config))
-    differing = (key for key in now | then if now.get(key) != then.get(key))
-    return {key: f"{key}={show(now.get(key))} (the checkpoint has {show(then.get(key))})" for key in differing}
-
-
-def show(value: Any) -> str:
-    """As it is typed in an override."""
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return differences(point.progress.config, asdict(config), "the checkpoint")

@@ -1,5 +1,6 @@
-"""A model and its optimizer as the tensors of a checkpoint, under names that no layout changes."""
+"""A model, its optimizer and the generators as the tensors of a checkpoint, under names that no layout changes."""
 
+import pickle
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe.errors import require
-from moe.runs.checkpoint import TensorReader, load_checkpoint
+from moe.errors import UserError, require
+from moe.parallel.collectives import rank
+from moe.runs.checkpoint import load_checkpoint
+from moe.runs.manifest import CALLBACKS
+
+
+def weights_state(model: nn.Module) -> dict[str, Tensor]:
+    return {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
 
 
 def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     """The live tensors, so that loading into them restores the run. A number in the state is copied into one."""
-    state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+    state = weights_state(model)
     for name, held, key in _entries(model, optimizer):
         value = held[key]
         require(
@@ -24,16 +31,38 @@ def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[s
     return state
 
 
-def restore_training_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """A parameter that was frozen until now keeps the state of a first step."""
+def random_state(device: torch.device) -> dict[str, Tensor]:
+    """Of this rank's generators."""
+    state = {f"rng.{rank()}.cpu": torch.get_rng_state()}
+    if device.type != "cpu":
+        state[f"rng.{rank()}.{device.type}"] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    """What the checkpoint lacks stays as it is: a thawed parameter's moments, and the generators of a new rank."""
     if not optimizer.state:
         _create_state(model, optimizer)
-    stored, state = TensorReader(path), training_state(model, optimizer)
-    absent = {name for name, _, _ in _entries(model, optimizer) if stored.shape(name) is None}
-    load_checkpoint(path, {name: tensor for name, tensor in state.items() if name not in absent})
+    state, generators = training_state(model, optimizer), random_state(device)
+    load_checkpoint(path, state | generators, optional=("optim.", "rng."))
     for name, held, key in _entries(model, optimizer):
         if not isinstance(held[key], Tensor):
             held[key] = state[name].item()
+    for name, tensor in generators.items():
+        if name.endswith(".cpu"):
+            torch.set_rng_state(tensor)
+        else:
+            torch.get_device_module(device).set_rng_state(tensor, device)
+
+
+def read_callback_states(path: Path) -> dict[str, Any]:
+    """By each callback's `state_key`. They hold tensors and plain values only."""
+    if not (path / CALLBACKS).is_file():
+        return {}
+    try:
+        return torch.load(path / CALLBACKS, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path / CALLBACKS} holds more than tensors and plain values, and is not loaded.") from error
 
 
 def _entries(model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[tuple[str, dict[str, Any], str]]:

@@ -1,5 +1,6 @@
 """A trained model wherever it is stored: a run's folder, a checkpoint, a Hugging Face folder or the Hub."""
 
+import functools
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,22 +13,25 @@ from moe.config.model import Architecture, ModelConfig
 from moe.hub.reading import HubModel
 from moe.model.decoder import Decoder
 from moe.model.weights import load_weights
-from moe.runs.checkpoint import TensorReader
-from moe.runs.paths import checkpoints_in, is_checkpoint
-from moe.runs.resume import find_resume_point
+from moe.runs.checkpoint import TensorReader, load_checkpoint, open_checkpoint, verify_checkpoint
+from moe.runs.paths import checkpoints_in, is_checkpoint, run_named_by
+from moe.runs.resume import newest_whole
+
+_CALLED = "The run "
 
 
 class TrainedModel:
     """The weights in one of our checkpoints, without the optimizer's state."""
 
     def __init__(self, source: str) -> None:
-        point = find_resume_point(source, called="The run ")
-        config, self._tensors = point.progress.config, TensorReader(point.path)
+        self._source = source
+        self._path, progress, _ = newest_whole(source, open_checkpoint, _CALLED)
+        config = progress.config
         model = ModelConfig(**config["model"])
         self.architecture = Architecture(
             model=replace(
                 model,
-                vocab_size=(self._tensors.shape("model.lm_head.weight") or [0])[0],
+                vocab_size=progress.vocab_size or (self._tensors.shape("model.lm_head.weight") or [0])[0],
                 max_positions=max(model.max_positions or 0, config["data"]["seq_len"]),
             ),
             moe=MoEConfig(**config["moe"]),
@@ -36,18 +40,28 @@ class TrainedModel:
             backend=BackendConfig(name="auto"),
         )
         self.seq_len: int = config["data"]["seq_len"]
-        self.tokenizer = str(point.path) if (point.path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
+        self.tokenizer = str(self._path) if (self._path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
 
     def check(self) -> None:
-        """Opening it has verified its checksums."""
+        """Before `read`, which could not turn to an earlier checkpoint half-way."""
+        self._path, _, _ = newest_whole(self._source, verify_checkpoint, _CALLED)
+        self.__dict__.pop("_tensors", None)
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        state = {f"model.{name}": tensor for name, tensor in tensors.items()}
+        newest_whole(self._source, lambda path: load_checkpoint(path, state), _CALLED)
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
         return self._tensors.read(f"model.{name}")[part]
 
+    @functools.cached_property
+    def _tensors(self) -> TensorReader:
+        return TensorReader(self._path)
+
 
 def open_model(source: str) -> TrainedModel | HubModel:
     path = Path(source).expanduser()
-    is_ours = is_checkpoint(path) or checkpoints_in(path) or (path / "run.json").exists()
+    is_ours = is_checkpoint(path) or checkpoints_in(run_named_by(path)) or (path / "run.json").exists()
     return TrainedModel(source) if is_ours else HubModel(source)
 
 
@@ -65,7 +79,8 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
 
 
 def build_model(stored: TrainedModel | HubModel) -> torch.nn.Module:
-    stored.check()
+    if isinstance(stored, HubModel):  # ours are checked as they are read
+        stored.check()
     architecture = stored.architecture.for_inference()
     with torch.device("meta"):
         model = _LogitsOnly(architecture, architecture.model.vocab_size or 0)

@@ -1,9 +1,11 @@
-"""Every use of a private part of Lightning. pyproject.toml bounds the versions on which these are known to hold."""
+"""Every use of a private part of Lightning or torch.distributed. pyproject.toml bounds their versions."""
 
+from datetime import timedelta
 from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loops import _TrainingEpochLoop
+from torch.distributed import DeviceMesh, distributed_c10d
 
 
 class StepCallback(Callback):
@@ -32,6 +34,12 @@ def install_step_loop(trainer: Trainer, done: int) -> None:
     for steps in (loop.manual_optimization.optim_step_progress.total, loop.batch_progress.total):
         steps.ready = steps.completed = done
     loop._batches_that_stepped = done
+
+
+def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:
+    """A mesh's groups do not take the timeout of the group that they are made from."""
+    for group in mesh.get_all_groups():
+        distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def callbacks_of(trainer: Any) -> list[Callback]:

@@ -1,25 +1,26 @@
 """One training run from its checks to its summary, as every rank runs it."""
 
 import contextlib
+import gc
 import logging
-import shlex
 import sys
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, replace
 
 from lightning import Callback
 
 from moe import __version__
 from moe.config.schema import Config
 from moe.errors import require
-from moe.model.weights import WeightSource
-from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank
-from moe.runs.checkpoint import Progress
-from moe.runs.folder import RunFolder
+from moe.model.weights import SharedSource, WeightSource
+from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank, world_size
+from moe.runs.checkpoint import verify_checkpoint
+from moe.runs.description import Description, read_description
+from moe.runs.folder import STACKS, RunFolder
+from moe.runs.manifest import DamagedCheckpoint, Progress
+from moe.runs.paths import checkpoints_in
 from moe.runs.resume import ResumePoint, announce, check_pruning, check_resumable, find_resume_point
 from moe.runs.stored_model import open_model
 from moe.training.callbacks.checkpointer import Checkpointer
@@ -30,8 +31,12 @@ from moe.training.callbacks.reporter import Reporter
 from moe.training.callbacks.stopper import Stop, Stopper
 from moe.training.callbacks.user import build_callbacks
 from moe.training.callbacks.wandb_run import RunIdentity
+from moe.training.callbacks.watchdog import Watchdog
 from moe.training.data import open_data
+from moe.training.ending import outcome, say_farewell
+from moe.training.job import Job
 from moe.training.launch.ranks import TERMINATED
+from moe.training.launch.shared_folder import require_shared
 from moe.training.module import LanguageModel
 from moe.training.optim.learning_rate import LearningRate
 from moe.training.resolve import resolve
@@ -40,126 +45,124 @@ from moe.training.strategy import build_trainer
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Job:
-    """What Hydra knows of a run besides its config."""
-
-    folder: Path
-    overrides: list[str]
-    sweep: str | None = None
-
-    @property
-    def name(self) -> str:
-        telling = [each for each in self.overrides if not each.startswith(("resume=", "logger=", "logger."))]
-        return " ".join(telling) or "default"
-
-
 def train(job: Job, config: Config, check: Callable[[Config], None] = lambda config: None) -> float | None:
     """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead.
 
     `check` may refuse the config once every `auto` is resolved.
     """
-    started = time.perf_counter()
     config = resolve(config)
     check_loggers(config)
-    user_callbacks = build_callbacks(config.callbacks)
     on_every_rank(lambda: check(config))
-    folder = RunFolder(on_first_rank(job.folder.resolve))  # under torchrun, each rank's Hydra has made up its own
-    point = _checked_resume_point(job, config, folder)
+    job = replace(
+        job, folder=on_first_rank(job.folder.resolve)
+    )  # under torchrun, each rank's Hydra has made up its own
+    require_shared(job.folder)
+    if (resume := _what_to_resume(job, config)) is None:
+        return _train_from(None, job, config)
+    # A checkpoint is checked as it is loaded, and so read once. Only after damage is a whole one looked for first.
+    with contextlib.suppress(DamagedCheckpoint):
+        return _train_from(find_resume_point(resume), job, config)
+    gc.collect()
+    return _train_from(find_resume_point(resume, thorough=True), job, config)
+
+
+def _what_to_resume(job: Job, config: Config) -> str | None:
+    if job.is_repeatable(config) and on_first_rank(lambda: checkpoints_in(job.folder)):
+        return str(job.folder)
+    return None if config.resume == "auto" else config.resume
+
+
+def _train_from(point: ResumePoint | None, job: Job, config: Config) -> float | None:
+    started, user_callbacks = time.perf_counter(), build_callbacks(config.callbacks)
+    is_over = point is not None and _check_point(point, job, config)
     data = open_data(config, point)
     learning_rate = LearningRate.of(config)
     if point is not None:
         announce(point, config)
         learning_rate = learning_rate.continuing(point.progress)
     module = LanguageModel(config, data.vocab_size, _first_weights(config) if point is None else None, learning_rate)
-    identity = RunIdentity(on_first_rank(lambda: _wandb_id(job, config, point)), job.name, job.sweep)
-    progress = Progress(point.progress.step if point else 0, asdict(config), data.fingerprint, identity.id)
+    about = on_first_rank(lambda: _describe(job, config, point, data.fingerprint))
+    identity = RunIdentity(str(about.id), str(about.name), about.sweep, point.history if point else None)
+    done, vocab_size = point.progress.step if point else 0, config.model.vocab_size or data.vocab_size
+    progress = Progress(done, about.config, data.fingerprint, identity.id, asked=job.asked, vocab_size=vocab_size)
+    folder = RunFolder(job.folder)
+    checkpointer = Checkpointer(config, folder, progress, point.path if point else None)
 
     with contextlib.ExitStack() as stack:
         stack.callback(folder.close)
-        about = {"version": __version__, "name": job.name, "overrides": job.overrides, "sweep": job.sweep}
-        on_first_rank(lambda: folder.open(about | {"config": progress.config}, point))
+        on_first_rank(lambda: folder.open(about, point))
         total, active = module.decoder.parameter_counts()
         log.info(f"Model: {total:,} parameters, {active:,} active; {config.layout}.\nFolder: {folder.path}")
 
-        logger, stopper = RowLogger(folder), Stopper(config.trainer.max_seconds)
-        callbacks: list[Callback] = [Checkpointer(config, folder, progress, point.path if point else None)]
-        callbacks += [*user_callbacks, stopper]
+        logger, stopper = RowLogger(folder), Stopper(config.trainer.max_seconds, lambda: checkpointer.saver.failed)
+        callbacks: list[Callback] = [checkpointer, *user_callbacks, stopper]
         if rank() == 0:
-            stack.enter_context(destinations_opened(logger, config, identity))
             # The reporter is first, so that a checkpoint's step is never left unlogged.
             callbacks = [Reporter(logger), CollapseWatch(config, folder.history), *callbacks]
             callbacks += [StepProfiler(config.debug, folder.path)] if config.debug.profile_steps else []
-        trainer = build_trainer(config, callbacks, logger, progress.step)
-        if progress.step < config.trainer.max_steps:
-            trainer.fit(module, datamodule=data)
+        on_first_rank(lambda: stack.enter_context(destinations_opened(logger, config, identity)))
+        if world_size() > 1:
+            callbacks.append(stack.enter_context(Watchdog(config.parallel, folder.path / STACKS)))
+        trainer = build_trainer(config, callbacks, logger, done)
+        if not is_over:
+            with checkpointer.saving():
+                trainer.fit(module, datamodule=data)
 
-        step = max(trainer.global_step, progress.step)
+        step = max(trainer.global_step, done)
         stop = Stop.NO if step == config.trainer.max_steps else module.stop or Stop.CALLBACK
         facts = {"params_total": total, "params_active": active, "backend": config.backend.name}
-        on_first_rank(lambda: folder.write_summary(facts | _outcome(config, folder, stop)))
-    _say_farewell(job, config, folder, step, stop, time.perf_counter() - started)
+        on_first_rank(lambda: folder.write_summary(facts | outcome(config, folder, stop)))
+    say_farewell(job, config, folder, step, stop, time.perf_counter() - started)
     # Together, and only now that the logger is closed: a launcher ends the other ranks as soon as one exits.
     if any(gather_from_ranks(stopper.terminated)):
         sys.exit(TERMINATED)
     return folder.last_row.get("val/loss")
 
 
-def _checked_resume_point(job: Job, config: Config, folder: RunFolder) -> ResumePoint | None:
-    if config.resume is None:
-        return None
-    point = find_resume_point(config.resume)
-    check_resumable(point, config)
-    if point.run_folder == folder.path:
+def _check_point(point: ResumePoint, job: Job, config: Config) -> bool:
+    """Whether the run ended there, and lacks at most its summary."""
+    is_over = point.progress.step >= config.trainer.max_steps or (
+        job.is_repeatable(config) and point.run_folder == job.folder and point.progress.stopped_by == "callback"
+    )
+    if is_over:
+        verify_checkpoint(point.path)  # no loading will
+    if not (is_over and job.is_repeatable(config) and point.progress.weights_only):
+        check_resumable(point, config)
+    if point.run_folder == job.folder:
         check_pruning(point, config, job.overrides)
     else:
         require(
-            point.progress.step < config.trainer.max_steps,
+            not is_over,
             f"trainer.max_steps={config.trainer.max_steps} leaves nothing to train after {point.path}. Raise it.",
         )
-    return point
+    return is_over
 
 
 def _first_weights(config: Config) -> WeightSource | None:
     if config.init_from is None:
         return None
     weights = open_model(config.init_from)
-    on_every_rank(weights.check)
+    if not isinstance(weights, SharedSource):  # ours are checked as they are read
+        on_every_rank(weights.check)
     log.info(f"Starting from the weights of {config.init_from}.")
     return weights
 
 
-def _wandb_id(job: Job, config: Config, point: ResumePoint | None) -> str:
-    """A resumed run goes on in its wandb run. A branch, or a job of a sweep, gets its own."""
-    if point is not None and job.sweep is None and point.is_continued_by(config):
-        return point.progress.wandb_id
-    return uuid.uuid4().hex[:12]
-
-
-def _outcome(config: Config, folder: RunFolder, stop: Stop) -> dict[str, Any]:
-    outcome = {"finished": stop != Stop.SIGTERM, "stopped_by": stop.name.lower() if stop else None}
-    if config.trainer.keep_best and (best := folder.best()):
-        return outcome | {"best_val_loss": best[0], "best_checkpoint": str(best[1].relative_to(folder.path))}
-    return outcome
-
-
-def _say_farewell(job: Job, config: Config, folder: RunFolder, step: int, stop: Stop, seconds: float) -> None:
-    if stop == Stop.SIGTERM:
-        # Added to a sweep, resume= would start all its jobs from this one's checkpoint.
-        alone = ["moe", "train", *(each for each in job.overrides if not each.startswith("resume=")), "hydra.mode=RUN"]
-        how = "add" if job.sweep is None else f"run this job alone: {shlex.join(alone)}"
-        log.info(f"Stopped by SIGTERM and saved after step {step}. To continue, {how} resume={folder.path}")
-        return
-    if stop:
-        why = "a callback" if stop == Stop.CALLBACK else f"trainer.max_time={config.trainer.max_time}"
-        log.info(f"Stopped by {why} {f'and saved after step {step}' if step else 'before the first step'}.")
-    if config.trainer.keep_best and (best := folder.best()):
-        log.info(f"Best checkpoint, at a val loss of {best[0]:.4f}: {best[1]}")
-    shown = {
-        "train/loss": "loss",
-        "val/loss": "val loss",
-        "train/aux_loss": "aux",
-        "moe/max_violation": "max violation",
-    }
-    figures = ", ".join(f"{label} {folder.last_row[key]:.4f}" for key, label in shown.items() if key in folder.last_row)
-    log.info(f"Finished {step} steps in {seconds:.0f} s: {figures}.\nMetrics and checkpoints: {folder.path}")
+def _describe(job: Job, config: Config, point: ResumePoint | None, fingerprint: str) -> Description:
+    """A run that goes on in its folder keeps its id and its sweep. A branch, or a new job of a sweep, gets its own."""
+    in_place = point is not None and point.history == job.folder
+    continued = point is not None and (in_place or (job.sweep is None and point.is_continued_by(config)))
+    typed = None if config.resume == "auto" else config.resume
+    earlier = read_description(job.folder) if in_place else None
+    sweep = "/".join(job.sweep.parts[-2:]) if job.sweep else None
+    return Description(
+        name=job.name,
+        overrides=job.overrides,
+        sweep=earlier.sweep if earlier and not sweep else sweep,
+        config=asdict(replace(config, resume=point and (typed or str(job.folder)))),  # type: ignore[arg-type]
+        version=__version__,
+        id=point.progress.wandb_id if point and continued else uuid.uuid4().hex[:12],
+        asked=job.asked,
+        source=earlier.source if earlier else None if in_place else typed,
+        data_fingerprint=fingerprint,
+    )

@@ -13,13 +13,15 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from moe.config.schema import Config
 from moe.errors import UserError
+from moe.parallel.collectives import gather_from_ranks
 from moe.parallel.meshes import Meshes, build_meshes
-from moe.training.internals import install_step_loop
+from moe.training.internals import install_step_loop, set_timeout
 from moe.training.launch.ascend import NPUAccelerator
-from moe.training.launch.devices import collectives_backend, node_devices, own_device
+from moe.training.launch.devices import collectives_backend, collectives_timeout, node_devices, own_device
 
 _NOISE = (
     "LeafSpec",
+    "`srun` command is available",
     "GPU available but not used",
     "smaller than the logging interval",  # the last step always logs
     "sync_dist=True",  # our metrics are already those of all ranks
@@ -53,12 +55,19 @@ class ShardedStrategy(ModelParallelStrategy):
             tensor_parallel_size=1,
             process_group_backend=collectives_backend(config),
         )
-        self.layout = config.layout
+        self.layout, self.collectives_timeout = config.layout, collectives_timeout(config)
         self.parallel_devices = node_devices(config)
 
     def setup_environment(self) -> None:
         super().setup_environment()
         self.meshes = build_meshes(self.layout, self.root_device.type)
+        for mesh in (self.meshes.dense, self.meshes.expert_fsdp, self.meshes.ep):
+            if mesh is not None:
+                set_timeout(mesh, self.collectives_timeout)
+
+    def barrier(self, name: str | None = None) -> None:
+        """On the host, where no timeout hurries a rank that is still reading its weights."""
+        gather_from_ranks(None)
 
 
 def build_trainer(

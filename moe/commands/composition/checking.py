@@ -1,6 +1,7 @@
 """From what Hydra has composed to a checked `Config`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -9,6 +10,7 @@ from moe.commands.composition.errors import explained_composition, wrong_shape
 from moe.commands.composition.init_from import adopt_architecture
 from moe.commands.composition.internals import compose_again
 from moe.commands.composition.keys import NAME_LISTS, SECTIONS, TYPES
+from moe.commands.composition.resuming import adopt_stored_run
 from moe.config.schema import Config
 from moe.config.stored import dotted_keys
 from moe.config.trainer import TrainerConfig
@@ -17,14 +19,18 @@ from moe.plugins import load_plugins
 from moe.training.launch.environment import launched_ranks
 
 
-def to_config(composed: DictConfig, overrides: Sequence[str]) -> Config:
-    """Checks every key and type against the schema, and builds it, which checks the values."""
+def to_config(composed: DictConfig, overrides: Sequence[str], own_run: Path | None = None) -> Config:
+    """Checks every key and type against the schema, and builds it, which checks the values.
+
+    `own_run` is the run's folder, if the command carries on what is there: in a sweep, or with `resume=auto`.
+    """
     values = to_values(composed)
+    has_architecture = adopt_stored_run(values, overrides, own_run)
     for key, value in dotted_keys(values).items():
         require(value != MISSING, f"{key} needs a value here. Add {key}=... to the command.")
     _count_ranks(values["trainer"])
     load_plugins(values["plugins"])
-    if values["init_from"] is not None:
+    if values["init_from"] is not None and not has_architecture:
         adopt_architecture(values, overrides, lambda family: to_values(compose_again(overrides, [f"moe={family}"])))
     return Config(**{key: TYPES[key](**value) if key in SECTIONS else value for key, value in values.items()})
 

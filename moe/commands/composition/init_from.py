@@ -7,7 +7,8 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-_THE_USERS = ("model.recompute", "model.compile", "moe.capacity_factor", "moe.drop_by", "moe.pad_to_capacity")
+ARCHITECTURE = ("model", "moe", "router", "topk")
+THE_USERS = ("model.recompute", "model.compile", "moe.capacity_factor", "moe.drop_by", "moe.pad_to_capacity")
 
 
 def adopt_architecture(
@@ -25,10 +26,10 @@ def adopt_architecture(
     if stored.tokenizer and config["data"]["tokenizer"] == "bytes" and "data.tokenizer" not in typed:
         config["data"]["tokenizer"] = stored.tokenizer
 
-    for group in ("model", "moe", "router", "topk"):
+    for group in ARCHITECTURE:
         for name, value in asdict(getattr(stored.architecture, group)).items():
             key, given = f"{group}.{name}", config[group][name]
-            if key in _THE_USERS:
+            if key in THE_USERS:
                 continue
             if given != value and (key in typed or (group in typed and key in ("router.score", "topk.groups"))):
                 log.warning(f"{key}={given} is ignored: init_from has {value}.")

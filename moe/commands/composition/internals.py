@@ -51,6 +51,7 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.repository = _Repository(search_path)
         self._typed_groups: set[str] = set()
+        self.typed_options: list[Layer] = []  # of the last config that it composed
 
     def load_configuration(
         self,
@@ -87,6 +88,7 @@ class Loader(ConfigLoaderImpl):
         layers = [self._layer(each, repo) for each in defaults if not str(each.config_path).startswith("hydra/")]
         for layer in layers:
             check_keys(layer)
+        self.typed_options = [layer for layer in layers if layer.group in self._typed_groups]
         config = super()._compose_config_from_defaults_list(defaults, repo)
         config.merge_with(*layers_over_the_recipe(layers, self._typed_groups))
         return config
@@ -161,6 +163,12 @@ def _any_help_allowed() -> contextlib.AbstractContextManager[Any]:
 def compose_again(overrides: Sequence[str], implied: Sequence[str]) -> DictConfig:
     loader = cast(Loader, GlobalHydra.instance().config_loader())
     return loader.load_configuration("config", [*overrides], RunMode.RUN, implied=implied)
+
+
+def typed_options(overrides: Sequence[str]) -> list[Layer]:
+    """The files that the typed groups choose."""
+    compose_again(overrides, [])
+    return cast(Loader, GlobalHydra.instance().config_loader()).typed_options
 
 
 def sweeps_a_grid(config: DictConfig) -> bool:

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 
 from moe.commands.composition.checking import to_config, to_values
 from moe.commands.composition.errors import unknown_key
+from moe.commands.composition.resuming import own_run
 from moe.errors import UserError, require
 
 
@@ -21,7 +22,7 @@ def print_config(composed: DictConfig, overrides: Sequence[str], package: str | 
     shown: Any = to_values(composed)
     with contextlib.redirect_stdout(io.StringIO()) as remarks:  # so that stdout is only the YAML
         try:
-            shown = asdict(to_config(composed, overrides))
+            shown = asdict(to_config(composed, overrides, own_run(composed)))
         except UserError as error:
             print(f"This would not run: {error}")
     print_remark(remarks.getvalue())

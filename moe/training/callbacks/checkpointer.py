@@ -1,27 +1,28 @@
 """Restoring a run at its start, and saving it."""
 
+import contextlib
+import io
+import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from lightning import Trainer
+from torch import Tensor
 
 from moe.config.schema import Config
 from moe.data.tokenizer import load_tokenizer
 from moe.parallel.collectives import on_first_rank
-from moe.runs.checkpoint import (
-    CALLBACKS,
-    Progress,
-    random_state,
-    read_callback_states,
-    restore_random_state,
-    save_checkpoint,
-)
+from moe.runs.checkpoint import BackgroundSaver
 from moe.runs.folder import RunFolder
+from moe.runs.manifest import CALLBACKS, Progress
 from moe.runs.paths import checkpoint_path
-from moe.runs.state import restore_training_state, training_state
+from moe.runs.state import random_state, read_callback_states, restore_state, training_state, weights_state
 from moe.training.internals import StepCallback, callbacks_of
+
+log = logging.getLogger(__name__)
 
 
 class Checkpointer(StepCallback):
@@ -34,45 +35,82 @@ class Checkpointer(StepCallback):
         self.config, self.folder, self.progress, self.resume_from = config, folder, progress, resume_from
         # A checkpoint carries its tokenizer, whose file may be gone by the time of an export.
         self.tokenizer = None if config.data.tokenizer == "bytes" else load_tokenizer(config.data.tokenizer)
+        self.saver = BackgroundSaver()
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """No save outlives it. After an error the one under way is finished, as the last good one; Ctrl-C drops it."""
+        try:
+            try:
+                yield
+            except Exception:
+                try:
+                    self.saver.wait()
+                except Exception as error:
+                    log.warning(f"The save that was under way failed too: {error}")
+                raise
+            self.saver.wait()
+        finally:
+            self.saver.abandon()
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if self.resume_from is None:
             return
-        restore_training_state(self.resume_from, module.decoder, trainer.optimizers[0])
-        restore_random_state(self.resume_from, module.device)
-        states = read_callback_states(self.resume_from)
+        restore_state(self.resume_from, module.decoder, trainer.optimizers[0], module.device)
+        states = on_first_rank(lambda: read_callback_states(cast(Path, self.resume_from)))
         for callback in callbacks_of(trainer):
             if callback.state_key in states:
                 callback.load_state_dict(states[callback.state_key])
 
     def on_step_end(self, trainer: Trainer, module: Any) -> None:
         schedule, step = self.config.trainer, trainer.global_step
-        if step == self.progress.step + 1:  # a state that cannot be saved is refused now, and not hours from now
-            training_state(module.decoder, trainer.optimizers[0])
-        if module.stop or schedule.is_due(step, schedule.checkpoint_every) or self._is_best(module):
-            self._save(trainer, module)
-            if (keep := schedule.keep_checkpoints) is not None:
-                on_first_rank(lambda: self.folder.prune(keep, schedule.keep_best))
+        if schedule.checkpoint == "none":
+            return
+        is_last = bool(module.stop) or step == schedule.max_steps
+        if step == self.progress.step + 1 and not is_last:
+            # Also so that a state that cannot be saved is refused now, and not hours from now.
+            state = self._state(trainer, module)
+            if module.device.type != "cpu" or schedule.checkpoint_every or schedule.keep_best:
+                self.saver.staging.reserve(state)
+        if is_last or schedule.is_due(step, schedule.checkpoint_every) or self._is_best(module):
+            self._save(trainer, module, is_last)
 
     def _is_best(self, module: Any) -> bool:
         if not (self.config.trainer.keep_best and "val/loss" in module.metrics):
             return False
+        self.saver.wait()
         best = on_first_rank(self.folder.best)
         return best is None or module.metrics["val/loss"] < best[0]
 
-    def _save(self, trainer: Trainer, module: Any) -> None:
+    def _state(self, trainer: Trainer, module: Any) -> dict[str, Tensor]:
+        if self.config.trainer.checkpoint == "weights":
+            return weights_state(module.decoder)
+        return training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device)
+
+    def _save(self, trainer: Trainer, module: Any, is_last: bool) -> None:
+        self.saver.wait()
         module.guard.check()
-        step, data = trainer.global_step, cast(Any, trainer).datamodule
+        schedule, step = self.config.trainer, trainer.global_step
+        progress = replace(
+            self.progress,
+            step=step,
+            schedule=module.learning_rate.state(step),
+            data=cast(Any, trainer).datamodule.state_dict(),
+            weights_only=schedule.checkpoint == "weights",
+            stopped_by=module.stop.word,
+        )
         states = {each.state_key: state for each in callbacks_of(trainer) if (state := each.state_dict())}
+        torch.save(states, callbacks := io.BytesIO())
 
         def add_files(folder: Path) -> None:
-            torch.save(states, folder / CALLBACKS)
+            self.folder.flush()
+            (folder / CALLBACKS).write_bytes(callbacks.getvalue())
             if self.tokenizer is not None:
                 self.tokenizer.save(folder, pretrained=self.config.init_from is not None)
 
-        save_checkpoint(
-            checkpoint_path(self.folder.path, step),
-            training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device),
-            replace(self.progress, step=step, schedule=module.learning_rate.state(step), data=data.state_dict()),
-            add_files,
-        )
+        def prune() -> None:
+            if schedule.keep_checkpoints is not None:
+                self.folder.prune(schedule.keep_checkpoints, schedule.keep_best)
+
+        path = checkpoint_path(self.folder.path, step)
+        self.saver.start(path, self._state(trainer, module), progress, add_files, prune, wait=is_last)

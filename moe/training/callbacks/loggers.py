@@ -11,8 +11,9 @@ from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from moe.config.schema import Config
 from moe.errors import require
 from moe.runs.expert_load import ExpertLoad
+from moe.runs.files import drop_link, writing
 from moe.runs.folder import RunFolder
-from moe.training.callbacks.wandb_run import RunIdentity, heat_map, wandb_run
+from moe.training.callbacks.wandb_run import RunIdentity, wandb_run
 
 Destination = Callable[[int, dict[str, float], ExpertLoad | None], None]  # the load, if that step validated
 
@@ -48,8 +49,9 @@ class RowLogger(Logger):
     def write_row(self, step: int, metrics: dict[str, float], load: ExpertLoad | None) -> None:
         metrics, self._pending = metrics | {k: v for k, v in self._pending.items() if k not in metrics}, {}
         self.folder.append({"step": step, **metrics}, load)
-        for destination in self.destinations:
-            destination(step, metrics, load)
+        with writing(self.folder.path):
+            for destination in self.destinations:
+                destination(step, metrics, load)
 
 
 def check_loggers(config: Config) -> None:
@@ -66,8 +68,9 @@ def destinations_opened(logger: RowLogger, config: Config, identity: RunIdentity
     with contextlib.ExitStack() as stack:
         for name in config.logger.names:
             if name == "wandb":
-                logger.experiment = run = stack.enter_context(wandb_run(config, logger.folder.path, identity))
-                logger.destinations.append(_to_wandb(run))
+                run = stack.enter_context(wandb_run(config, logger.folder, identity))
+                logger.experiment = run.run
+                logger.destinations.append(run.log)
             else:
                 local = _local_logger(name, logger.folder)
                 stack.callback(local.finalize, "success")
@@ -75,10 +78,6 @@ def destinations_opened(logger: RowLogger, config: Config, identity: RunIdentity
                 if name == "tensorboard" and logger.experiment is None:
                     logger.experiment = local.experiment
         yield
-
-
-def _to_wandb(run: Any) -> Destination:
-    return lambda step, metrics, load: run.log(metrics | heat_map(load), step=step, commit=True)
 
 
 def _to_local(local: Logger) -> Destination:
@@ -93,6 +92,7 @@ def _local_logger(name: str, folder: RunFolder) -> CSVLogger | TensorBoardLogger
         warnings.filterwarnings("ignore", message="Experiment logs directory")  # says it deletes files; it does not
         local = CSVLogger(folder.path, name="", version="", flush_logs_every_n_steps=1)
     else:
+        drop_link(folder.path / "tensorboard" / "hparams.yaml")
         local = TensorBoardLogger(folder.path, name="tensorboard", version="", default_hp_metric=False, purge_step=1)
     for row in folder.history:
         local.log_metrics({key: value for key, value in row.items() if key != "step"}, row["step"])

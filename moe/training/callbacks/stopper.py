@@ -1,8 +1,9 @@
-"""Ending a run before `trainer.max_steps`: on SIGTERM, at `trainer.max_time`, or because a callback asks."""
+"""Ending a run before `trainer.max_steps`: on SIGTERM, at `trainer.max_time`, for a callback or a failed save."""
 
 import enum
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,12 @@ class Stop(enum.IntEnum):
     MAX_TIME = 1
     CALLBACK = 2
     SIGTERM = 3
+    FAILED_SAVE = 4
+
+    @property
+    def word(self) -> str | None:
+        """As summary.json and the manifest have it."""
+        return self.name.lower() if self else None
 
     @property
     def finishes(self) -> bool:
@@ -29,8 +36,8 @@ class Stop(enum.IntEnum):
 class Stopper(Callback):
     """Sets the module's `stop`. It comes after the user's callbacks, so that it sees what they ask for."""
 
-    def __init__(self, max_seconds: int | None) -> None:
-        self.max_seconds, self.terminated = max_seconds, False
+    def __init__(self, max_seconds: int | None, save_failed: Callable[[], bool]) -> None:
+        self.max_seconds, self.save_failed, self.terminated = max_seconds, save_failed, False
         self._earlier_seconds, self._started = 0.0, time.monotonic()
 
     @property
@@ -62,6 +69,7 @@ class Stopper(Callback):
 
     def _decide(self, trainer: Trainer, module: Any) -> None:
         reasons = {
+            Stop.FAILED_SAVE: self.save_failed(),
             Stop.SIGTERM: self.terminated,
             Stop.CALLBACK: trainer.should_stop,
             Stop.MAX_TIME: self.max_seconds is not None and self.seconds >= self.max_seconds,

@@ -7,10 +7,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from moe.errors import escaped
+
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(f"{'Warning: ' if record.levelno == logging.WARNING else ''}{record.getMessage()}", file=sys.stdout)
+        label = "Warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(label + escaped(record.getMessage()), file=sys.stdout)
         sys.stdout.flush()
 
 

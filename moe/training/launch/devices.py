@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from moe.config.schema import Config
 from moe.errors import require
 from moe.training.launch.ascend import npu_count
+from moe.training.launch.environment import sees_only_its_own_gpus
 
 
 class _Kind(NamedTuple):
@@ -39,7 +41,7 @@ def resolve_device(config: Config) -> Config:
         noun, count = _ACCELERATORS[accelerator].noun, _ACCELERATORS[accelerator].devices()
         require(count, f"trainer.accelerator={accelerator}, but PyTorch sees no {noun}. Use trainer.accelerator=cpu.")
         require(
-            trainer.devices <= count or config.parallel.collectives == "gloo",
+            trainer.devices <= count or config.parallel.collectives == "gloo" or sees_only_its_own_gpus(),
             f"trainer.devices={trainer.devices}, but PyTorch sees {count} {noun}(s). Lower it, or let ranks share a "
             "GPU with parallel.collectives=gloo, or use trainer.accelerator=cpu.",
         )
@@ -52,12 +54,19 @@ def collectives_backend(config: Config) -> str:
     return _ACCELERATORS[config.trainer.accelerator].collectives
 
 
+def collectives_timeout(config: Config) -> timedelta:
+    """Later than `parallel.timeout`, so that the ranks write their stacks before a collective ends them."""
+    return timedelta(seconds=config.parallel.timeout_seconds, minutes=10)
+
+
 def node_devices(config: Config) -> list[torch.device]:
     """The device of each of this node's ranks."""
     ranks, accelerator = range(config.trainer.devices), config.trainer.accelerator
     if accelerator == "cpu":
         return [torch.device("cpu") for _ in ranks]
     count = _ACCELERATORS[accelerator].devices()
+    if count < len(ranks) and sees_only_its_own_gpus():  # this rank's is number 0, and it never uses the others'
+        return [torch.device(accelerator, (rank - int(os.environ["LOCAL_RANK"])) % len(ranks)) for rank in ranks]
     return [torch.device(accelerator, rank % count) for rank in ranks]
 
 

@@ -16,19 +16,31 @@ def launched_ranks() -> tuple[int, int] | None:
     return devices, world // devices
 
 
+def sees_only_its_own_gpus() -> bool:
+    """As a task of `srun --gpus-per-task` does. Under torchrun, the task is the whole node."""
+    is_a_task = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "TORCHELASTIC_RUN_ID" not in os.environ
+    return is_a_task and "SLURM_GPUS_PER_TASK" in os.environ
+
+
 def _adopt_slurm_task() -> None:
     """Makes the tasks of an `srun`, one per device, look as torchrun's ranks do."""
-    if "LOCAL_RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) == 1:
+    env = os.environ
+    if "LOCAL_RANK" in env or (tasks := int(env.get("SLURM_STEP_NUM_TASKS", 1))) == 1:
         return
-    from lightning.fabric.plugins.environments import SLURMEnvironment
+    from lightning.fabric.plugins.environments import SLURMEnvironment  # an instance would refuse `srun -n`
 
-    slurm = SLURMEnvironment()
-    os.environ.update(
-        MASTER_ADDR=slurm.main_address,
-        MASTER_PORT=str(slurm.main_port),
-        WORLD_SIZE=str(slurm.world_size()),
-        RANK=str(slurm.global_rank()),
-        LOCAL_RANK=str(slurm.local_rank()),
-        GROUP_RANK=str(slurm.node_rank()),
-        LOCAL_WORLD_SIZE=str(slurm.world_size() // int(os.environ["SLURM_STEP_NUM_NODES"])),
+    spread = env.get("SLURM_STEP_TASKS_PER_NODE", "")
+    require("," not in spread, f"srun has put {spread} tasks on its nodes. Make them equal, with --ntasks-per-node.")
+    nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_NODELIST"]
+    env.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(nodes))
+    # Its own for each job and step that may share the node.
+    env.setdefault(
+        "MASTER_PORT", str(15000 + (int(env.get("SLURM_JOB_ID", 0)) + 101 * int(env.get("SLURM_STEP_ID", 0))) % 10000)
+    )
+    env.update(
+        WORLD_SIZE=str(tasks),
+        RANK=env["SLURM_PROCID"],
+        LOCAL_RANK=env["SLURM_LOCALID"],
+        GROUP_RANK=env["SLURM_NODEID"],
+        LOCAL_WORLD_SIZE=str(tasks // int(env["SLURM_STEP_NUM_NODES"])),
     )

@@ -4,7 +4,10 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -17,13 +20,15 @@ from moe.errors import RankFailed, UserError, require
 from moe.parallel.gloo import wait_for_idle_gloo
 from moe.plugins import load_plugins
 from moe.training.launch.console import configure_console
-from moe.training.launch.devices import collectives_backend, own_device, resolve_device
+from moe.training.launch.devices import collectives_backend, collectives_timeout, own_device, resolve_device
 from moe.training.launch.environment import launched_ranks
 
 T = TypeVar("T")
 
 TERMINATED = 128 + signal.SIGTERM  # the exit status of a run that saved and stopped
+HUNG = 124  # and of a rank that waited for longer than parallel.timeout
 _SAVE_SECONDS = "600"  # after SIGTERM, for the ranks to finish their step and save
+_CLOSE_SECONDS = 20  # after Ctrl-C
 
 
 def launch(work: Callable[[Config], T], config: Config, *, isolate: bool = False) -> T:
@@ -53,7 +58,9 @@ def _run_rank(work: Callable[[Config], T], config: Config) -> T:
         return work(config)
     device, backend = own_device(config), collectives_backend(config)
     torch.get_device_module(device).set_device(device)
-    dist.init_process_group(backend, device_id=device if backend == "nccl" else None)
+    dist.init_process_group(
+        backend, device_id=device if backend == "nccl" else None, timeout=collectives_timeout(config)
+    )
     try:
         result = work(config)
         dist.destroy_process_group()  # not after an error: it could wait for ranks that never come
@@ -63,14 +70,43 @@ def _run_rank(work: Callable[[Config], T], config: Config) -> T:
 
 
 def _spawned_rank(work: Callable[[Config], T], config: Config) -> T:
-    # Ctrl-C, or the launcher's death, must end a rank even inside a collective. A half-written checkpoint is harmless.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning, which the launcher passes on as SIGTERM
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // config.trainer.devices))
     try:
-        return _run_rank(work, config)
+        with _ended_by_sigint():
+            return _run_rank(work, config)
     except (UserError, OSError) as error:  # the launcher learns only the name of the class
         raise UserError(str(error)) from error
+
+
+@contextlib.contextmanager
+def _ended_by_sigint() -> Iterator[None]:
+    """Ctrl-C, or the launcher's death, ends a rank even inside a collective. The first may close its loggers before."""
+    if os.environ["RANK"] != "0":
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        yield
+        return
+
+    def interrupt(*_: Any) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher repeats the terminal's
+        raise KeyboardInterrupt
+
+    def insist() -> None:
+        while os.read(signals, 1)[0] != signal.SIGINT:
+            pass
+        time.sleep(_CLOSE_SECONDS)
+        os._exit(128 + signal.SIGINT)
+
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    threading.Thread(target=insist, name="sigint", daemon=True).start()
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:  # torch would take it for success
+        sys.exit(128 + signal.SIGINT)
 
 
 def _spawn(work: Callable[[Config], T], config: Config) -> T:
@@ -97,7 +133,7 @@ def _spawn(work: Callable[[Config], T], config: Config) -> T:
         try:
             return elastic_launch(elastic, _spawned_rank)(work, config)[0]
         except SignalException as error:  # an Exception would end only this job of a sweep
-            raise SystemExit(128 + error.sigval) from None
+            raise KeyboardInterrupt() if error.sigval == signal.SIGINT else SystemExit(TERMINATED) from None
         except ChildFailedError as error:
             raise _explain(*error.get_first_failure()) from None
 
@@ -105,8 +141,12 @@ def _spawn(work: Callable[[Config], T], config: Config) -> T:
 def _explain(rank: int, failure: Any) -> BaseException:
     if failure.exitcode == TERMINATED:
         return SystemExit(TERMINATED)
-    if failure.exitcode == -signal.SIGINT:
+    if failure.exitcode in (-signal.SIGINT, 128 + signal.SIGINT):
         return KeyboardInterrupt()
+    if failure.exitcode == HUNG:
+        return RankFailed(
+            "No step ended within parallel.timeout. Each rank's stack is in the run's folder, in stacks/."
+        )
     if not isinstance(failure.message, dict):
         how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"
         return RankFailed(f"Rank {rank} {how}.")

@@ -1,0 +1,101 @@
+"""What the run that is resumed changes in a composed config. Its values are data, and never meet OmegaConf."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from moe.commands.composition.init_from import ARCHITECTURE, THE_USERS
+from moe.commands.composition.internals import typed_options
+from moe.commands.composition.keys import SECTIONS, TYPES
+from moe.config.stored import dotted_keys
+from moe.runs.description import Description, stored_run
+from moe.runs.stored_config import AUTOMATIC, is_among, with_keys
+from moe.training.launch.environment import launched_ranks
+
+_NEVER_INHERITED = ("resume", "plugins", "callbacks", "debug")
+
+
+def own_run(composed: DictConfig) -> Path | None:
+    """The folder that `resume=auto` looks in, of a config that has its `hydra` section."""
+    return Path(composed.hydra.run.dir) if composed.get("resume") == "auto" else None
+
+
+def adopt_stored_run(values: dict[str, Any], overrides: Sequence[str], own: Path | None) -> bool:
+    """Whether `values` now has the architecture of its `init_from`, which is then not opened, and may be gone."""
+    named = _named_run(values["resume"])
+    if (found := named or (own and stored_run(own))) is None:
+        return False
+    run, checkpoint = found
+    typed = _typed_keys(overrides)
+    if named and _adds_to_the_run(overrides):
+        launcher = ("trainer.devices", "trainer.num_nodes") if launched_ranks() else ()
+        # The first release stored only what `auto` had become on its machine.
+        unknown = [key for key in AUTOMATIC if run.asked is None and not is_among(key, {*map(_key, run.overrides)})]
+        skipped = {*typed, *_NEVER_INHERITED, *launcher, *unknown}
+        _take(values, _implied(), lambda key: not is_among(key, skipped))
+        _take(values, with_keys(run.config, run.asked or {}), lambda key: not is_among(key, skipped))
+    if values["init_from"] is None or values["init_from"] != run.config["init_from"]:
+        return False
+
+    _take(values, run.config, lambda key: is_among(key, ARCHITECTURE) and key not in THE_USERS)
+    _take(values, run.config, lambda key: is_among(key, ("balance",)) and not is_among(key, typed))
+    if "data.tokenizer" not in typed and (checkpoint / "tokenizer.json").is_file():
+        then = run.config["data"]["tokenizer"]
+        if values["data"]["tokenizer"] in ("bytes", then):
+            values["data"]["tokenizer"] = then if Path(then).exists() else str(checkpoint.resolve())
+    return True
+
+
+def with_inherited_overrides(resume: str | None, overrides: Sequence[str]) -> list[str]:
+    """Those of the run whose config is taken, and then the typed ones, for run.json and `moe report`."""
+    if not _adds_to_the_run(overrides) or (named := _named_run(resume)) is None:
+        return [*overrides]
+    replaced = {*map(_key, overrides)}
+    kept = (each for each in named[0].overrides if _key(each) not in replaced)
+    return [*(each for each in kept if not is_among(_key(each), _NEVER_INHERITED)), *overrides]
+
+
+def _named_run(resume: str | None) -> tuple[Description, Path] | None:
+    return None if resume is None or resume == "auto" else stored_run(Path(resume).expanduser())
+
+
+def _adds_to_the_run(overrides: Sequence[str]) -> bool:
+    """A recipe, or a group of the user's own, describes a whole run instead."""
+    return all(_key(each).replace("/", ".").partition(".")[0] in (*TYPES, "hydra") for each in overrides)
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def _typed_keys(overrides: Sequence[str]) -> set[str]:
+    """A typed group stands for the keys that its option sets."""
+    keys = {*map(_key, overrides)}
+    if keys & SECTIONS:
+        keys |= {key for layer in typed_options(overrides) for key in _leaves(layer.content, "")}
+    return keys - SECTIONS
+
+
+def _leaves(content: dict[str, Any], prefix: str) -> list[str]:
+    nested = {name: value for name, value in content.items() if isinstance(value, dict) and value}
+    inner = [key for name, value in nested.items() for key in _leaves(value, f"{prefix}{name}.")]
+    return [*(prefix + name for name in content if name not in nested), *inner]
+
+
+def _implied() -> dict[str, Any]:
+    """What a run did without the keys that its config lacks."""
+    config: dict[str, Any] = {}
+    for key, value in dotted_keys({}).items():
+        group, _, name = key.rpartition(".")
+        (config.setdefault(group, {}) if group else config)[name] = value
+    return config
+
+
+def _take(values: dict[str, Any], stored: dict[str, Any], wanted: Callable[[str], bool], prefix: str = "") -> None:
+    for name, value in stored.items():
+        if isinstance(value, dict) and isinstance(values.get(name), dict):
+            _take(values[name], value, wanted, f"{prefix}{name}.")
+        elif wanted(prefix + name):
+            values[name] = value
