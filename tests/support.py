@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -73,6 +74,13 @@ def start(*arguments, program=(ROOT / "train.py",), env=None, **options):
         env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])} | (env or {}),
         **options,
     )
+
+
+def wait_for(condition, seconds, pause=0.1):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
 
 
 def finish(process, status=0):

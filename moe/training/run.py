@@ -78,6 +78,10 @@ def _train_from(point: ResumePoint | None, job: Job, config: Config) -> float | 
     data = open_data(config, point)
     learning_rate = LearningRate.of(config)
     if point is not None:
+        require(
+            not is_over or point.run_folder == job.folder,
+            f"trainer.max_steps={config.trainer.max_steps} leaves nothing to train after {point.path}. Raise it.",
+        )
         announce(point, config)
         learning_rate = learning_rate.continuing(point.progress)
     module = LanguageModel(config, data.vocab_size, _first_weights(config) if point is None else None, learning_rate)
@@ -130,11 +134,6 @@ def _check_point(point: ResumePoint, job: Job, config: Config) -> bool:
         check_resumable(point, config)
     if point.run_folder == job.folder:
         check_pruning(point, config, job.overrides)
-    else:
-        require(
-            not is_over,
-            f"trainer.max_steps={config.trainer.max_steps} leaves nothing to train after {point.path}. Raise it.",
-        )
     return is_over
 
 

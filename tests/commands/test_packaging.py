@@ -14,7 +14,7 @@ def run(*command, **options):
 
 def test_a_wheel_and_a_git_install_carry_the_configs_and_train_anywhere(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for name in ("moe", "conf", "recipes"):
+    for name in ("moe", "conf", "recipes", "scripts"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
@@ -31,6 +31,7 @@ def test_a_wheel_and_a_git_install_carry_the_configs_and_train_anywhere(tmp_path
     in_wheel = {name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if name.startswith("moe/")}
     assert in_wheel == {str(file.relative_to(site)) for file in (site / "moe").rglob("*") if file.is_file()}
     assert sum(name.endswith(".yaml") for name in in_wheel) == len(list(source.rglob("*.yaml")))
+    assert (site / "bin/moe-slurm.sbatch").read_text() == (ROOT / "scripts/slurm.sbatch").read_text()
 
     # Only the installed copy has this recipe, so the checkout cannot stand in for it.
     shutil.copy(site / "moe/_data/recipes/smoke.yaml", site / "moe/_data/recipes/installed.yaml")

@@ -12,7 +12,7 @@ import pytest
 
 from moe.runs.checkpoint import verify_checkpoint
 from moe.runs.paths import checkpoints_in
-from tests.support import SMALL, assert_close, finish, read_rows, start, train
+from tests.support import SMALL, assert_close, finish, read_rows, start, train, wait_for
 
 ENDLESS = [*SMALL, "trainer.max_steps=1000000", "trainer.checkpoint_every=null", "trainer.val_every=null"]
 
@@ -52,13 +52,6 @@ def processes_of(folder):
             if f"MOE_TEST_MARK={folder}\0".encode() in (process / "environ").read_bytes():
                 found[int(process.name)] = (process / "cmdline").read_text()
     return found
-
-
-def wait_for(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @contextlib.contextmanager

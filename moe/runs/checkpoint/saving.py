@@ -167,7 +167,9 @@ class _Save:
                 span = name, 0, file.stat().st_size
                 files[span] = self._checksum(partial, span)
         checksums = {name: checksum for (name, _, _), checksum in sorted(files.items())}
-        Manifest(self.progress, checksums, {name: size for name, _, size in sorted(files) if name in pieces}).write(partial)
+        Manifest(self.progress, checksums, {name: size for name, _, size in sorted(files) if name in pieces}).write(
+            partial
+        )
         atomic.publish(partial, self.path)
 
     def go_on(self) -> None:

@@ -17,9 +17,9 @@ def launched_ranks() -> tuple[int, int] | None:
 
 
 def sees_only_its_own_gpus() -> bool:
-    """As a task of `srun --gpus-per-task` does. Under torchrun, the task is the whole node."""
+    """Whether Slurm has a GPU for each task here, of which `srun --gpus-per-task` shows a task only its own."""
     is_a_task = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "TORCHELASTIC_RUN_ID" not in os.environ
-    return is_a_task and "SLURM_GPUS_PER_TASK" in os.environ
+    return is_a_task and int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _adopt_slurm_task() -> None:
