@@ -9,6 +9,7 @@ from moe.errors import UserError, require
 from moe.report.runs import read_runs
 from moe.report.settings import pool
 from moe.report.table import left_out_table, notes, settings_table
+from moe.runs.files import drop_link
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +39,17 @@ def main(arguments: Sequence[str]) -> None:
     from moe.report.page import render_page
 
     page = render_page("/".join(folder.resolve().parts[1:][-3:]), runs, settings)
-    _write("--out", options.out or folder / "report.html", lambda path: path.write_text(page, encoding="utf-8"))
+    _write("--out", options.out or folder / "report.html", folder, lambda path: path.write_text(page, encoding="utf-8"))
     if options.figure is not None:
         require(settings, f"--figure has nothing to draw: no run under {folder} began to train. See the errors above.")
-        _write("--figure", options.figure, overview_figure(settings).savefig)
+        _write("--figure", options.figure, folder, overview_figure(settings).savefig)
 
 
-def _write(option: str, path: Path, write: Callable[[Path], object]) -> None:
+def _write(option: str, path: Path, runs: Path, write: Callable[[Path], object]) -> None:
     path = path.expanduser()
     try:
+        if path.parent.resolve().is_relative_to(runs.resolve()):  # which may be someone else's
+            drop_link(path)
         write(path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Name another file with {option}.") from error

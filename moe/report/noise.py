@@ -32,8 +32,10 @@ def estimate(values: Collection[float]) -> Estimate:
 def paired_difference(ours: dict[Any, float], theirs: dict[Any, float]) -> Difference:
     """Seed by seed, since one seed gives two settings the same initial weights and batches."""
     gaps = [ours[seed] - theirs[seed] for seed in ours if seed in theirs]
-    if len(gaps) < 2:
+    if not gaps:
         return Difference(statistics.mean(ours.values()) - statistics.mean(theirs.values()), None)
+    if len(gaps) == 1:
+        return Difference(gaps[0], None)
     freedom = len(gaps) - 1
     t = _T.get(freedom, 1.96 + 2.37 / freedom + 3.4 / freedom**2)
     return Difference(statistics.mean(gaps), t * statistics.stdev(gaps) / math.sqrt(len(gaps)))

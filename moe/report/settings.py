@@ -8,21 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from moe.report.runs import Run, printable
+from moe.runs.stored_config import BOOKKEEPING, is_among
 
-# Besides the seed, what changes how a run is recorded and not what it computes. A group stands for all its keys.
-_BOOKKEEPING = (
-    "seed",
-    "resume",
-    "logger",
-    "hydra",
-    "debug",
-    "trainer.log_every",
-    "trainer.val_every",
-    "trainer.checkpoint_every",
-    "trainer.keep_checkpoints",
-    "trainer.keep_best",
-    "trainer.peak_tflops",
-)
+TOKENS = "data.tokens"  # in a run's config as the report reads it: the fingerprint of what the run read
 
 
 @dataclass
@@ -47,12 +35,18 @@ class Setting:
 
 def pool(runs: Iterable[Run]) -> list[Setting]:
     """A run that died before it wrote its config belongs to no setting."""
-    pools: dict[frozenset[tuple[str, str]], Setting] = {}
-    for run in runs:
-        if run.config:
-            config = {printable(key): _show(value) for key, value in run.config.items() if not _is_bookkeeping(key)}
-            pools.setdefault(frozenset(config.items()), Setting(len(pools) + 1, [], config, {})).runs.append(run)
-    settings = list(pools.values())
+    settings: list[Setting] = []
+    alike: dict[frozenset[tuple[str, str]], list[Setting]] = defaultdict(list)
+    for run in (run for run in runs if run.config):
+        config = {printable(key): _show(value) for key, value in run.config.items() if not _is_bookkeeping(key)}
+        tokens = config.pop(TOKENS, None)  # unknown for a run of the first release that has no checkpoint left
+        group = alike[frozenset(config.items())]
+        setting = next((each for each in group if not tokens or each.config.get(TOKENS, tokens) == tokens), None)
+        if setting is None:
+            settings.append(setting := Setting(len(settings) + 1, [], config, {}))
+            group.append(setting)
+        setting.runs.append(run)
+        setting.config |= {TOKENS: tokens} if tokens else {}
 
     resolved = differing_keys(settings)
     for key in dict.fromkeys(key for each in settings for run in each.runs for key in run.typed):
@@ -85,7 +79,7 @@ def _as_typed(setting: Setting, key: str) -> str:
 
 
 def _is_bookkeeping(key: str) -> bool:
-    return key in _BOOKKEEPING or key.replace("/", ".").partition(".")[0] in _BOOKKEEPING
+    return is_among(key.replace("/", "."), ("seed", *BOOKKEEPING))
 
 
 def _show(value: Any) -> str:

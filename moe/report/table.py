@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from moe.report.noise import estimate, paired_difference
 from moe.report.runs import Run, printable
-from moe.report.settings import Setting, differing_keys
+from moe.report.settings import TOKENS, Setting, differing_keys
 
 # The heading and the format of each metric after the loss.
 _COLUMNS = {
@@ -37,7 +37,13 @@ class Table:
 
 def settings_table(settings: Sequence[Setting], intervals: bool = False) -> Table:
     """One row a setting, the lowest loss first. Each row starts with the setting's number."""
-    ranked = sorted(settings, key=lambda each: statistics.mean(each.by_seed("val/loss").values() or [math.inf]))
+    shared = set.intersection(*_seed_sets(settings) or [set()])
+
+    def loss(setting: Setting) -> float:
+        losses = [value for seed, value in setting.by_seed("val/loss").items() if seed in shared or not shared]
+        return statistics.mean(losses or [math.inf])
+
+    ranked = sorted(settings, key=loss)
     columns = {"val loss": [_spread(each, "val/loss", ".4f") for each in ranked]}
     if len(ranked) > 1:
         gaps, ranges = zip(*(_above(each, ranked[0]) for each in ranked), strict=True)
@@ -92,11 +98,31 @@ def notes(settings: Sequence[Setting]) -> list[str]:
     ]
     if len(settings) > 1:
         lines.append("A gap in loss is within noise if its 95% interval, paired by seed, includes 0.")
+    if len({frozenset(seeds) for seeds in _seed_sets(settings)}) > 1:
+        lines.append(
+            "The settings finished different seeds. They are ranked and compared on the seeds that they share, and by "
+            "their means only where they share none."
+        )
+    if any(len({each.config.get(TOKENS) for each in group} - {None}) > 1 for group in _by_source(settings)):
+        lines.append(f"The same data keys gave other tokens in some runs, since a file changed. See {TOKENS}.")
     if unlike := [key for key in differing_keys(settings) if key in _VALIDATION_KEYS]:
         lines.append(f"The settings differ in {', '.join(unlike)}, so their losses may not be comparable.")
     if resumed := sum(run.config.get("resume") is not None for each in settings for run in each.runs):
         lines.append(f"{resumed} run(s) resumed a checkpoint, whose steps may have had other balance or optim keys.")
     return lines
+
+
+def _by_source(settings: Sequence[Setting]) -> list[list[Setting]]:
+    groups: dict[frozenset[tuple[str, str]], list[Setting]] = {}
+    for each in settings:
+        data = frozenset(item for item in each.config.items() if item[0].startswith("data.") and item[0] != TOKENS)
+        groups.setdefault(data, []).append(each)
+    return list(groups.values())
+
+
+def _seed_sets(settings: Sequence[Setting]) -> list[set[object]]:
+    """Of the settings that have a finished run."""
+    return [seeds for each in settings if (seeds := set[object](each.by_seed("val/loss")))]
 
 
 def _seeds(setting: Setting) -> str:

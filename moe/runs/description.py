@@ -13,6 +13,7 @@ from moe.runs.paths import checkpoints_in, is_checkpoint, run_named_by
 from moe.runs.stored_config import check_config, differences, has_type, is_among
 
 FORMAT_VERSION = 1
+FREE_IN_A_MODEL = ("moe.pad_to_capacity", "model.recompute", "model.compile")
 _IDENTITY = ("seed", "model", "moe", "router", "topk", "data.seq_len", "data.global_batch", "optim.name")
 
 
@@ -42,9 +43,6 @@ class Description:
         return not any(is_among(key, _IDENTITY) for key in changed if key not in FREE_IN_A_MODEL)
 
 
-FREE_IN_A_MODEL = ("moe.pad_to_capacity", "model.recompute", "model.compile")
-
-
 def read_run_file(path: Path) -> dict[str, Any] | None:
     try:
         content = read_json(path)
@@ -70,6 +68,15 @@ def read_description(run: Path) -> Description | None:
 
 def _damaged(path: Path, problem: str) -> UserError:
     return UserError(f"{path} is damaged: {problem}. Restore it or move it away; the checkpoints do without it.")
+
+
+def stored_fingerprint(run: Path) -> str | None:
+    """Of the tokens that the run read. The first release has it in its checkpoints only."""
+    for file in (run / "run.json", *(path / MANIFEST for path in checkpoints_in(run)[-1:])):
+        with contextlib.suppress(ValueError, OSError):
+            if isinstance(fingerprint := (read_json(file) or {}).get("data_fingerprint"), str):
+                return fingerprint
+    return None
 
 
 def stored_run(source: Path) -> tuple[Description, Path] | None:

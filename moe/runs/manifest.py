@@ -63,7 +63,8 @@ def read_manifest(path: Path) -> Manifest:
     if content.pop("checksum", None) != _digest(content):
         raise DamagedCheckpoint(path, f"{MANIFEST} fails its checksum")
 
-    content = {"sizes": {}, "weights_only": False} | content
+    content.setdefault("sizes", {})
+    content.setdefault("weights_only", False)
     kinds = {field.name: field.type for field in (*fields(Progress), *fields(Manifest)) if field.name != "progress"}
     for name, kind in kinds.items():
         if not has_type(content.get(name), kind):

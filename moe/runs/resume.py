@@ -18,8 +18,6 @@ from moe.runs.manifest import DamagedCheckpoint, Progress
 from moe.runs.paths import checkpoints_in, is_checkpoint, run_named_by, step_of
 from moe.runs.stored_config import differences, show
 
-__all__ = ["show"]
-
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 

@@ -25,7 +25,7 @@ def own_run(composed: DictConfig) -> Path | None:
 def adopt_stored_run(values: dict[str, Any], overrides: Sequence[str], own: Path | None) -> bool:
     """Whether `values` now has the architecture of its `init_from`, which is then not opened, and may be gone."""
     named = _named_run(values["resume"])
-    if (found := named or (own and stored_run(own))) is None:
+    if (found := named or (stored_run(own) if own else None)) is None:
         return False
     run, checkpoint = found
     typed = _typed_keys(overrides)

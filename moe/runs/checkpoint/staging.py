@@ -14,7 +14,7 @@ class Staging:
     """
 
     def __init__(self) -> None:
-        self._buffers: dict[str, Tensor] = {}
+        self._copies: dict[str, Tensor] = {}
         self.reserved: Future[None] | None = None
 
     def reserve(self, state: dict[str, Tensor]) -> None:
@@ -22,7 +22,7 @@ class Staging:
         kinds = {name: (to_local(tensor).shape, tensor.dtype) for name, tensor in state.items()}
 
         def allocate() -> None:
-            self._buffers = {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in kinds.items()}
+            self._copies = {name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in kinds.items()}
 
         pool = ThreadPoolExecutor(1)
         self.reserved = pool.submit(allocate)
@@ -37,7 +37,7 @@ class Staging:
         return {name: self._copy(name, each) if changes or not each.is_cpu else each for name, each in shards.items()}
 
     def _copy(self, name: str, shard: Tensor) -> Tensor:
-        buffer = self._buffers.get(name)
+        buffer = self._copies.get(name)
         if buffer is None or (buffer.shape, buffer.dtype) != (shard.shape, shard.dtype):
-            buffer = self._buffers[name] = torch.empty(shard.shape, dtype=shard.dtype)
+            buffer = self._copies[name] = torch.empty(shard.shape, dtype=shard.dtype)
         return buffer.copy_(shard)

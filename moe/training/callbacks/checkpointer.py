@@ -73,7 +73,7 @@ class Checkpointer(StepCallback):
             if module.device.type != "cpu" or schedule.checkpoint_every or schedule.keep_best:
                 self.saver.staging.reserve(state)
         if is_last or schedule.is_due(step, schedule.checkpoint_every) or self._is_best(module):
-            self._save(trainer, module, is_last)
+            self.save(trainer, module, is_last)
 
     def _is_best(self, module: Any) -> bool:
         if not (self.config.trainer.keep_best and "val/loss" in module.metrics):
@@ -87,7 +87,7 @@ class Checkpointer(StepCallback):
             return weights_state(module.decoder)
         return training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device)
 
-    def _save(self, trainer: Trainer, module: Any, is_last: bool) -> None:
+    def save(self, trainer: Trainer, module: Any, is_last: bool) -> None:
         self.saver.wait()
         module.guard.check()
         schedule, step = self.config.trainer, trainer.global_step
