@@ -3,6 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Iterator
+from multiprocessing import resource_tracker
 from typing import Any
 
 from moe.training.launch.console import configure_console
@@ -23,6 +24,9 @@ def saving_before_requeue() -> Iterator[None]:
             warned = True
             signal.raise_signal(signal.SIGTERM)
 
+    # The warning reaches every process of the job. This helper of the ranks' launcher inherits that it is ignored.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    resource_tracker.ensure_running()
     signal.signal(signal.SIGUSR2, stop)
     try:
         yield

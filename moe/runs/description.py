@@ -38,8 +38,10 @@ class Description:
         """False for a checkpoint that was copied here from another run."""
         if self.id is not None and progress.asked is not None:
             return self.id == progress.wandb_id
-        # Without ids, by what no resume may change.
+        # Without ids, by the config: all of it, or after a resume what that could not change.
         changed = differences(progress.config, self.config, "")
+        if self.config["resume"] is None:
+            return not changed
         return not any(is_among(key, _IDENTITY) for key in changed if key not in FREE_IN_A_MODEL)
 
 

@@ -86,7 +86,8 @@ def _train_from(point: ResumePoint | None, job: Job, config: Config) -> float | 
         learning_rate = learning_rate.continuing(point.progress)
     module = LanguageModel(config, data.vocab_size, _first_weights(config) if point is None else None, learning_rate)
     about = on_first_rank(lambda: _describe(job, config, point, data.fingerprint))
-    identity = RunIdentity(str(about.id), str(about.name), about.sweep, point.history if point else None)
+    is_new = point is None or point.progress.wandb_id != about.id
+    identity = RunIdentity(str(about.id), str(about.name), about.sweep, is_new, point.history if point else None)
     done, vocab_size = point.progress.step if point else 0, config.model.vocab_size or data.vocab_size
     progress = Progress(done, about.config, data.fingerprint, identity.id, asked=job.asked, vocab_size=vocab_size)
     folder = RunFolder(job.folder)

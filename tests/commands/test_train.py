@@ -1,7 +1,6 @@
 """The command line, as a user types it."""
 
 import json
-import shlex
 import signal
 
 import pytest
@@ -74,13 +73,36 @@ def test_a_failure_is_recorded_only_in_the_runs_own_folder(tmp_path, monkeypatch
     assert not (tmp_path / "0/error.txt").exists()
 
 
-def test_a_stopped_job_of_a_sweep_says_how_to_continue_it_alone(tmp_path, monkeypatch, capsys):
+def test_a_repeated_sweep_skips_resumes_and_refuses(tmp_path, monkeypatch, capsys):
+    def stop_the_second_job(module, *_):
+        if (module.config.seed, module.global_step) == (1, 1):
+            signal.raise_signal(signal.SIGTERM)
+
+    def described(job):
+        return json.loads((tmp_path / job / "run.json").read_text())
+
     monkeypatch.setattr("moe.training.launch.ranks._spawn", lambda work, config: work(config))
+    sweep = ["train", "-m", *SMALL, f"hydra.sweep.dir={tmp_path}"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(LanguageModel, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGTERM))
-        main(["train", *SMALL[1:], "recipe=sweep_router", "trainer.max_steps=2", f"hydra.sweep.dir={tmp_path}"])
-    main(shlex.split(capsys.readouterr().out.rpartition("alone: moe ")[2]))
-    assert [row["step"] for row in read_rows(tmp_path / "0")] == [2] and not (tmp_path / "1").exists()
+        patch.setattr(LanguageModel, "on_train_batch_start", stop_the_second_job)
+        main([*sweep, "seed=0,1,2"])
+    finished, stopped = read_rows(tmp_path / "0"), described("1")
+    capsys.readouterr()
+    main([*sweep, "seed=0,1,2"])
+    output = capsys.readouterr().out
+    assert (
+        "0 is finished" in output and "step-00000002 after step 2" in output and read_rows(tmp_path / "0") == finished
+    )
+    assert [[row["step"] for row in read_rows(tmp_path / job)] for job in "12"] == [[1, 2, 3, 4]] * 2
+    assert [described(job)["config"]["resume"] is None for job in "012"] == [True, False, True]
+
+    with pytest.raises(SystemExit, match=r"2 job\(s\) failed"):
+        main([*sweep, "seed=0,1", "optim.lr=0.01"])
+    assert "optim.lr=0.01 (the folder has 0.003)" in capsys.readouterr().err and not list(tmp_path.glob("*/error.txt"))
+
+    main(["train", f"resume={tmp_path / '1'}", "trainer.max_steps=5"])  # alone, it stays in its sweep
+    assert (described("1")["sweep"], described("1")["id"]) == (stopped["sweep"], stopped["id"])
+    assert "seed=1" in described("1")["overrides"]
 
 
 def test_a_sweep_leaves_one_wandb_run_per_job(tmp_path):

@@ -50,6 +50,25 @@ def test_the_interval_follows_the_published_t_table(seeds, t):
     assert gap.margin * math.sqrt(seeds - 1) == pytest.approx(t, abs=0.005)
 
 
+def test_unequal_seeds_are_compared_on_those_that_are_shared(tmp_path):
+    write_run(tmp_path / "0", "topk.k=1", "seed=0", loss=2.0)
+    write_run(tmp_path / "1", "topk.k=2", "seed=0", loss=2.013)
+    write_run(tmp_path / "2", "topk.k=2", "seed=1", loss=1.5)
+    assert [(row["topk.k"], row["above the lowest"]) for row in rows_of(tmp_path)] == [
+        ("1", "lowest"),
+        ("2", "+0.0130 noise unknown"),
+    ]
+    assert any("different seeds" in line for line in notes(pool(read_runs(tmp_path))))
+
+
+def test_runs_that_read_other_tokens_from_one_path_are_told_apart(tmp_path):
+    for seed, tokens in enumerate([{}, {"data.tokens": "aa"}, {"data.tokens": "bb"}, {"data.tokens": "aa"}]):
+        write_run(tmp_path / str(seed), "data.path=a.txt", f"seed={seed}", config=tokens)
+    settings = pool(read_runs(tmp_path))
+    assert [(each.label, len(each.runs)) for each in settings] == [("data.tokens=aa", 3), ("data.tokens=bb", 1)]
+    assert any("a file changed" in line for line in notes(settings))
+
+
 def test_a_repeated_seed_says_nothing_of_the_noise(tmp_path):
     write_run(tmp_path / "0", "topk.k=1", "logger.name=csv")
     write_run(tmp_path / "1", "topk.k=1", "logger.name=none", "resume=x", "trainer.log_every=2")

@@ -10,20 +10,27 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from filelock import FileLock
 
+from moe import load_model
 from moe.commands.hydra_app import compose
 from moe.commands.main import main
-from moe.runs.checkpoint import verify_checkpoint
+from moe.errors import UserError
+from moe.model.weights import load_weights
+from moe.runs.checkpoint import saving, verify_checkpoint
 from moe.runs.paths import checkpoint_path, checkpoints_in, step_of
-from moe.training import run
+from moe.runs.stored_model import open_model
+from moe.training import run, strategy
+from moe.training.building import materialize, outline_decoder
+from moe.training.launch import shared_folder
 from moe.training.launch.devices import resolve_device
 from moe.training.module import LanguageModel
 from tests.ranks import CONTEXT
+from tests.runs.stored import EIGHT, read_manifest, tensor_files, write_manifest, zero_some_bytes
 from tests.support import SMALL, assert_close, read_rows, train, without_timing
 
-EIGHT = ["trainer.max_steps=8", "trainer.checkpoint_every=2", "trainer.keep_checkpoints=null"]
 LAYOUTS = {
     "single": "",
     "fsdp2": "trainer.devices=2",
@@ -31,32 +38,6 @@ LAYOUTS = {
     "hsdp2x2": "parallel=hsdp trainer.devices=4",
     "ep4": "parallel=ep trainer.devices=4",
 }
-
-
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("whole")
-    train(folder, *EIGHT)
-    return folder
-
-
-@pytest.fixture
-def copy(whole, tmp_path):
-    return shutil.copytree(whole, tmp_path / "copy")
-
-
-def tensor_files(checkpoint):
-    return {name: digest for name, digest in read_manifest(checkpoint)["files"].items() if name.endswith(".distcp")}
-
-
-def read_manifest(checkpoint):
-    return json.loads((checkpoint / "manifest.json").read_text())
-
-
-def write_manifest(checkpoint, **changes):
-    manifest = {key: value for key, value in read_manifest(checkpoint).items() if key != "checksum"} | changes
-    checksum = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-    (checkpoint / "manifest.json").write_text(json.dumps(manifest | {"checksum": checksum}))
 
 
 def train_on(on_ranks, layout, folder, *overrides):
@@ -81,6 +62,86 @@ def test_a_run_moves_through_every_layout(on_ranks, whole, tmp_path):
         resume = [f"resume={tmp_path}"]
     for row, expected in zip(rows, without_timing(read_rows(whole)), strict=True):
         assert_close({name: row[name] for name in expected}, expected)
+
+
+def read_as_init_from(path, overrides):
+    """The bytes that the system has read for this rank, and the weights."""
+
+    def count():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    config = resolve_device(compose([*SMALL, *LARGER, *overrides]))
+    model = outline_decoder(config, config.model.vocab_size)
+    materialize(model, config, torch.device("cpu"), strategy.build_meshes(config.layout, "cpu"))
+    before = count()
+    open_model(str(path))  # as composing does
+    load_weights(model, open_model(str(path)))
+    read = count() - before
+    return read, {name: tensor.detach().full_tensor() for name, tensor in model.named_parameters()}
+
+
+LARGER = ["model.hidden=64", "model.expert_width=32", "trainer.max_steps=1"]
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="counts bytes through /proc")
+def test_four_ranks_read_the_weights_once_and_nothing_else(on_ranks, tmp_path):
+    train(tmp_path, *LARGER)
+    expected = dict(load_model(tmp_path).named_parameters())
+    for layout in ("ep4", "hsdp2x2"):
+        overrides = [*LAYOUTS[layout].split(), f"init_from={tmp_path}"]
+        counts, weights = zip(*on_ranks(4, read_as_init_from, tmp_path, overrides), strict=True)
+        assert 1 <= sum(counts) / sum(each.nbytes for each in expected.values()) <= 1.5
+        assert_close(weights[-1], expected, tolerance=0)
+
+
+def test_damage_that_one_rank_meets_sends_all_to_the_checkpoint_before(on_ranks, whole, copy):
+    zero_some_bytes(checkpoint_path(copy, 8) / "__0_0.distcp")
+    rows = train_on(on_ranks, "fsdp2", copy, "trainer.max_steps=9", "optim.decay_steps=8", f"resume={copy}")
+    assert_close(rows[7]["train/loss"], read_rows(whole)[7]["train/loss"])
+    assert Path(f"{checkpoint_path(copy, 8)}.damaged-1").is_dir()
+
+
+def with_its_own_disk(job, config):
+    """The last rank's /proc/self/cwd is another folder, as a node's own disk is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(job.folder / str(dist.get_rank()))
+        patch.setattr(Path, "resolve", lambda path: path)
+        patch.setattr(shared_folder, "_TRIES", 1)
+        with pytest.raises(UserError) as error:
+            run.train(run.Job(Path("/proc/self/cwd/run"), []), config)
+    return str(error.value)
+
+
+@pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="gives one path two meanings through /proc")
+def test_ranks_that_share_no_disk_are_refused_before_the_first_step(on_ranks, tmp_path):
+    for rank in "01":
+        (tmp_path / rank / "run").mkdir(parents=True)
+    config = resolve_device(compose([*SMALL, "trainer.devices=2"]))
+    for message in on_ranks(2, with_its_own_disk, run.Job(tmp_path, []), config):
+        assert "not the same folder for rank 1" in message
+    assert not list(tmp_path.glob("*/run/*"))
+
+
+def losing_a_shard(job, config):
+    real = saving._Save._checksums
+
+    def checksums(self, folder, pieces):
+        found = real(self, folder, pieces)
+        (folder / "__1_0.distcp").unlink() if dist.get_rank() == 1 else None
+        return found
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(UserError) as error:
+        patch.setattr(saving._Save, "_checksums", checksums)
+        run.train(job, config)
+    return str(error.value)
+
+
+def test_a_missing_shard_stops_the_run_and_nothing_is_published_or_pruned(on_ranks, whole, copy):
+    settings = ["trainer.keep_checkpoints=1", "trainer.checkpoint_every=9", "trainer.max_steps=100000"]
+    config = resolve_device(compose([*SMALL, *settings, "trainer.devices=2", "resume=auto"]))
+    for message in on_ranks(2, losing_a_shard, run.Job(copy, settings), config):
+        assert "does not see what rank 1 wrote" in message
+    assert sorted(os.listdir(copy / "checkpoints")) == sorted(os.listdir(whole / "checkpoints"))  # noqa: PTH208
 
 
 def test_a_run_resumed_by_its_folder_goes_on_there(whole, copy, tmp_path, monkeypatch):
@@ -115,15 +176,11 @@ def test_resuming_a_finished_run_changes_nothing(whole, copy):
     assert (copy / "summary.json").read_text() == (whole / "summary.json").read_text()
 
 
-def zero_some_bytes(file):
-    with file.open("r+b") as opened:
-        opened.seek(file.stat().st_size // 2)
-        opened.write(bytes(64))
-
-
 DAMAGE = {
     "zeroed": lambda path: zero_some_bytes(path / "__0_0.distcp"),
     "truncated": lambda path: os.truncate(path / "__0_0.distcp", 1000),
+    "nested manifest": lambda path: (path / "manifest.json").write_text("[" * 100_000),
+    "manifest without a step": lambda path: write_manifest(path, step=None),
     "no index": lambda path: (path / ".metadata").unlink(),
     "no manifest": lambda path: (path / "manifest.json").unlink(),
     "cut manifest": lambda path: os.truncate(path / "manifest.json", 100),

@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from moe.commands.hydra_app import compose
+from moe.errors import UserError
 from moe.runs.checkpoint import verify_checkpoint
 from moe.runs.paths import checkpoints_in
-from tests.support import SMALL, assert_close, finish, read_rows, start, train, wait_for
+from moe.training.launch import devices
+from tests.support import ROOT, SMALL, assert_close, finish, read_rows, start, train, wait_for
+from tests.wandb_files import read_runs
 
 ENDLESS = [*SMALL, "trainer.max_steps=1000000", "trainer.checkpoint_every=null", "trainer.val_every=null"]
 
@@ -28,7 +32,7 @@ def torchrun_node(node, port):
 
 
 def slurm_task(node, port):
-    slurm = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "NTASKS_PER_NODE": 1, "NODELIST": "127.0.0.1"}
+    slurm = {"NTASKS": 2, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "NODELIST": "127.0.0.1"}
     slurm |= {"PROCID": node, "NODEID": node, "LOCALID": 0}
     return {"env": {f"SLURM_{name}": str(value) for name, value in slurm.items()} | {"MASTER_PORT": str(port)}}
 
@@ -76,8 +80,10 @@ def running(folder, *arguments):
             os.kill(pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("arguments", ["", "-m seed=0,1 trainer.devices=2"])
-def test_sigterm_saves_and_exits(tmp_path, arguments):
+@pytest.mark.parametrize(
+    ("arguments", "advice"), [("", "moe train resume="), ("-m seed=0,1 trainer.devices=2", "with hydra.sweep.dir=")]
+)
+def test_sigterm_saves_and_exits(tmp_path, arguments, advice):
     with running(tmp_path, *arguments.split()) as process:
         process.send_signal(signal.SIGHUP)
         time.sleep(0.3)
@@ -85,15 +91,58 @@ def test_sigterm_saves_and_exits(tmp_path, arguments):
         output = finish(process, status=143)
     (folder,) = (file.parent for file in tmp_path.rglob("metrics.jsonl"))  # a sweep starts no other job
     assert [verify_checkpoint(path).step for path in checkpoints_in(folder)] == [read_rows(folder)[-1]["step"]]
-    assert f"resume={folder}" in output and "Traceback" not in output
+    assert f"{advice}{folder.parent if arguments else folder}\n" in output and "Traceback" not in output
 
 
 @pytest.mark.parametrize("arguments", ["", "-m seed=0,1 trainer.devices=2"])
-def test_ctrl_c_leaves_no_process(tmp_path, arguments):
+def test_ctrl_c_leaves_no_process_and_closes_the_wandb_run(tmp_path, arguments):
     with running(tmp_path, "logger=wandb", *arguments.split()) as process:
         os.killpg(process.pid, signal.SIGINT)
         output = finish(process, status=130)
-    assert "Traceback" not in output and len(list(tmp_path.rglob("metrics.jsonl"))) == 1
+    (folder,) = (file.parent for file in tmp_path.rglob("metrics.jsonl"))
+    assert "Traceback" not in output and "No checkpoint is saved" in output and output.endswith("Interrupted.\n")
+    (run,) = read_runs(folder)
+    assert [row["_step"] for row in run.history] == [row["step"] for row in read_rows(folder)]
+
+
+HANG = """
+import time, lightning
+class Hang(lightning.Callback):
+    def on_fit_start(self, trainer, module):
+        time.sleep(6 * trainer.global_rank)  # a slow start is no hang
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (1, 2):
+            wait_for_nothing()
+def wait_for_nothing():
+    time.sleep(1000)
+"""
+
+
+def test_a_hung_rank_ends_the_run_with_every_stack(tmp_path):
+    (tmp_path / "hang.py").write_text(HANG)
+    hang = ["plugins=[hang.py]", "+callbacks.hang._target_=hang.Hang", "parallel.timeout=5", "hydra.run.dir=run"]
+    with running(tmp_path, "trainer.devices=2", *hang) as process:
+        output = finish(process, status=1)
+    first, second = ((tmp_path / f"run/stacks/rank-{rank}.txt").read_text() for rank in (0, 1))
+    assert "training_step" in first and "wait_for_nothing" in second and len(read_rows(tmp_path / "run")) == 2
+    assert "parallel.timeout" in (tmp_path / "run/error.txt").read_text() and "Traceback" not in output
+
+
+def test_a_short_soak(tmp_path):
+    output = finish(start("--kills=2", program=(ROOT / "scripts/soak.py",), cwd=tmp_path))
+    assert "20 rows" in output and "equal the uninterrupted run's" in output
+
+
+def test_a_slurm_task_that_sees_only_its_own_gpu_takes_it(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | slurm_task(0, 1)["env"])
+    os.environ.update(SLURM_STEP_NUM_NODES="1", SLURM_PROCID="1", SLURM_LOCALID="1", SLURM_GPUS_ON_NODE="2")
+    monkeypatch.setitem(devices._ACCELERATORS, "cuda", devices._Kind("GPU", lambda: 1, "nccl"))
+    config = devices.resolve_device(compose([]))
+    assert config.trainer.devices == 2 and str(devices.own_device(config)) == "cuda:0"
+    assert len(set(devices.node_devices(config))) == 2  # so that the plan gives each rank a whole GPU's memory
+    os.environ["SLURM_GPUS_ON_NODE"] = "1"
+    with pytest.raises(UserError, match="sees 1 GPU"):
+        devices.resolve_device(compose([]))
 
 
 def test_a_rank_that_dies_ends_the_run(tmp_path):

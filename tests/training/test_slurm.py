@@ -89,7 +89,7 @@ def test_a_job_survives_a_requeue_and_a_killed_task(uninterrupted):
 
 
 def test_a_submitit_sweep_outlasts_its_time_limit_and_skips_what_is_finished(uninterrupted):
-    launcher = {"timeout_min": 1, "signal_delay_s": 10, "max_num_timeout": 20}
+    launcher = {"timeout_min": 2, "signal_delay_s": 40, "max_num_timeout": 20}
     sweep = ["moe", "train", "-m", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=sweep", *RUN, *SLOWLY]
     sweep += ["trainer.devices=1,2", *(f"hydra.launcher.{key}={value}" for key, value in launcher.items())]
     run(*sweep)

@@ -1,11 +1,13 @@
 import csv
+import shutil
 import time
 
 import pytest
 import wandb
 
-from moe.training.callbacks import wandb_run
+from moe.runs.paths import checkpoint_path
 from tests.support import train
+from tests.training.wandb_server import serving
 from tests.wandb_files import read_runs
 
 
@@ -25,8 +27,7 @@ def test_without_credentials_it_logs_offline_and_a_resume_continues_the_run(tmp_
 
     first, second = read_runs(tmp_path)
     assert first.id == second.id and first.config["backend"]["name"] == "grouped_mm"
-    for logged, row in zip(first.history + second.history, rows, strict=True):
-        assert {name: logged["_step" if name == "step" else name] for name in row} == row
+    assert_same_curves(first.history + second.history, rows)
     (picture,) = tmp_path.glob(f"wandb/offline-*/files/{second.history[-1]['moe/expert_load.path']}")
     assert picture.read_bytes().startswith(b"\x89PNG")
 
@@ -48,16 +49,45 @@ def test_a_server_that_does_not_answer_does_not_stop_the_run(tmp_path, monkeypat
     assert [len(run.history) for run in read_runs(tmp_path)] == [4]
 
 
-@pytest.mark.parametrize(("machine", "found"), [("127.0.0.1:9", True), ("another.example", False)])
-def test_credentials_from_wandb_login(tmp_path, monkeypatch, machine, found):
-    (tmp_path / "netrc").write_text(f"machine {machine}\n  login user\n  password {'0' * 40}\n")
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert wandb_run._has_credentials() == found
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """With credentials as `wandb login` stores them, in a file that others may read."""
+    with serving() as server:
+        host = f"127.0.0.1:{server.server_port}"
+        (tmp_path / ".netrc").write_text(f"machine {host}\n  login user\n  password {'0' * 40}\n")
+        (tmp_path / ".netrc").chmod(0o644)
+        monkeypatch.delenv("NETRC")
+        monkeypatch.setenv("HOME", str(tmp_path))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://{host}")
+        monkeypatch.chdir(tmp_path)
+        wandb.teardown()
+        yield server
+        wandb.teardown()
 
 
-def test_with_credentials_it_asks_for_an_online_run(tmp_path, monkeypatch):
-    asked, init = [], wandb.init
-    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-    monkeypatch.setattr(wandb, "init", lambda **options: asked.append(options) or init(mode="disabled"))
-    train(tmp_path, "logger=wandb", "logger.project=mine")
-    assert [(each["mode"], each["project"], each["resume"]) for each in asked] == [("online", "mine", "allow")]
+def assert_same_curves(history, rows):
+    for logged, row in zip(history, rows, strict=True):
+        assert {name: logged["_step" if name == "step" else name] for name in row} == row
+
+
+def test_online_curves_equal_the_rows_after_a_stop_and_after_a_crash(server, tmp_path):
+    folder, settings = tmp_path / "run", ["logger=wandb", "trainer.keep_checkpoints=null"]
+    train(folder, *settings, "trainer.max_steps=2")
+    (first,) = server.runs.values()
+    del first[1:]  # as if the last upload had failed
+    rows = train(folder, *settings, f"resume={folder}")
+    assert len(server.runs) == 1
+    assert_same_curves(first, rows)
+
+    shutil.rmtree(checkpoint_path(folder, 4))  # which leaves steps 3 and 4 dead
+    rows = train(folder, *settings, "optim.lr=0.01", f"resume={folder}")
+    _, second = server.runs.values()
+    assert_same_curves(second, rows)
+
+
+@pytest.mark.parametrize(("mode", "offline_runs"), [("offline", 1), ("disabled", 0)])
+def test_wandbs_own_settings_keep_a_run_from_its_server(server, tmp_path, mode, offline_runs):
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb/settings").write_text(f"[default]\nmode = {mode}\n")  # as `wandb MODE` writes it
+    train(tmp_path / "run", "logger=wandb", "trainer.max_steps=1")
+    assert not server.runs and len(read_runs(tmp_path / "run")) == offline_runs

@@ -11,7 +11,8 @@ template: |
     moe train topk=group_limited balance.aux_coeff=0.01
     moe train recipe=smoke                           a whole experiment from recipes/
     moe train parallel=ep trainer.devices=4          expert parallelism on four ranks
-    moe train resume=RUN                             continue a run, given the same overrides
+    moe train resume=RUN                             continue a run, with its own config
+    moe train resume=auto hydra.run.dir=RUN          start it, continue it or find it finished: repeat at will
     moe train logger=[csv,wandb] logger.tags=[first,small]           several loggers at once
     moe train trainer.devices=auto trainer.max_time=01:30:00         every GPU, for an hour and a half
     moe train callbacks=early_stopping callbacks.early_stopping.patience=5

@@ -51,7 +51,6 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.repository = _Repository(search_path)
         self._typed_groups: set[str] = set()
-        self.typed_options: list[Layer] = []  # of the last config that it composed
 
     def load_configuration(
         self,
@@ -88,7 +87,6 @@ class Loader(ConfigLoaderImpl):
         layers = [self._layer(each, repo) for each in defaults if not str(each.config_path).startswith("hydra/")]
         for layer in layers:
             check_keys(layer)
-        self.typed_options = [layer for layer in layers if layer.group in self._typed_groups]
         config = super()._compose_config_from_defaults_list(defaults, repo)
         config.merge_with(*layers_over_the_recipe(layers, self._typed_groups))
         return config
@@ -165,10 +163,15 @@ def compose_again(overrides: Sequence[str], implied: Sequence[str]) -> DictConfi
     return loader.load_configuration("config", [*overrides], RunMode.RUN, implied=implied)
 
 
-def typed_options(overrides: Sequence[str]) -> list[Layer]:
-    """The files that the typed groups choose."""
-    compose_again(overrides, [])
-    return cast(Loader, GlobalHydra.instance().config_loader()).typed_options
+def keys_of_group(group: str) -> set[str]:
+    """Those of its own section that any of its options sets."""
+    loader, keys = cast(Loader, GlobalHydra.instance().config_loader()), set[str]()
+    for option in loader.get_group_options(group):
+        if loaded := loader.repository.load_config(f"{group}/{option}"):
+            content = cast(dict[str, Any], OmegaConf.to_container(loaded.config))
+            section = content.get(group, {}) if loaded.header["package"] == "_global_" else content
+            keys |= {f"{group}.{name}" for name in section}
+    return keys
 
 
 def sweeps_a_grid(config: DictConfig) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from moe.commands.composition.init_from import ARCHITECTURE, THE_USERS
-from moe.commands.composition.internals import typed_options
+from moe.commands.composition.internals import keys_of_group
 from moe.commands.composition.keys import SECTIONS, TYPES
 from moe.config.stored import dotted_keys
 from moe.runs.description import Description, stored_run
@@ -71,17 +71,9 @@ def _key(override: str) -> str:
 
 
 def _typed_keys(overrides: Sequence[str]) -> set[str]:
-    """A typed group stands for the keys that its option sets."""
+    """A typed group stands for every key that its options set, so that balance=aux also turns a run's bias off."""
     keys = {*map(_key, overrides)}
-    if keys & SECTIONS:
-        keys |= {key for layer in typed_options(overrides) for key in _leaves(layer.content, "")}
-    return keys - SECTIONS
-
-
-def _leaves(content: dict[str, Any], prefix: str) -> list[str]:
-    nested = {name: value for name, value in content.items() if isinstance(value, dict) and value}
-    inner = [key for name, value in nested.items() for key in _leaves(value, f"{prefix}{name}.")]
-    return [*(prefix + name for name in content if name not in nested), *inner]
+    return (keys - SECTIONS).union(*map(keys_of_group, keys & SECTIONS))
 
 
 def _implied() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A run in wandb, whose curves are those of metrics.jsonl. wandb's own settings decide whether it is online."""
 
+import bisect
 import contextlib
 import hashlib
 import json
@@ -32,6 +33,7 @@ class RunIdentity:
     id: str
     name: str
     group: str | None  # the sweep
+    is_new: bool  # no earlier command has used the id
     history: Path | None  # the folder whose rows a resumed run begins with
 
 
@@ -44,22 +46,27 @@ class WandbRun:
         self._config, self._folder, self._identity = config, folder.path, identity
         self._rows, self._digest = 0, hashlib.sha256()
         record, history = _read_record(identity, folder.history), folder.history
-        new_id = f"{identity.id}-{uuid.uuid4().hex[:6]}" if identity.history else identity.id
+        new_id = identity.id if identity.is_new else f"{identity.id}-{uuid.uuid4().hex[:6]}"
         (self._folder / _RECORD).unlink(missing_ok=True)  # until it is closed, it may hold any step
 
         self.run, reason = self._start(record.get("id", new_id))
-        held = (
-            0 if not record else record["rows"] if self.run.offline else sum(r["step"] < self.run.step for r in history)
-        )
-        last = history[-1]["step"] if history else 0
-        if record and (record["offline"] != self.run.offline or (not self.run.offline and self.run.step > last + 1)):
+        if record and not self._can_follow(record, history):
             self.run.finish()
-            (self.run, reason), record, held = self._start(new_id), {}, 0
+            (self.run, reason), record = self._start(new_id), {}
+        held = record.get("rows", 0)
+        if record and not self.run.offline:  # the server knows better, as an upload may have failed
+            held = bisect.bisect_left(history, self.run.step, key=lambda row: row["step"])
         self._announce(reason, replaces=bool(history) and not record)
         for row in history[:held]:
             self._count(row)
         for row in history[held:]:
             self.log(row["step"], {name: value for name, value in row.items() if name != "step"}, None)
+
+    def _can_follow(self, record: dict[str, Any], history: Sequence[Row]) -> bool:
+        """Another branch of the run may have added steps on the server."""
+        if self.run.disabled or self.run.offline != record["offline"]:
+            return False
+        return self.run.offline or self.run.step <= max((row["step"] for row in history), default=0) + 1
 
     def log(self, step: int, metrics: dict[str, float], load: ExpertLoad | None) -> None:
         self.run.log(metrics | _heat_map(load), step=step, commit=True)
