@@ -27,7 +27,7 @@ RUN = (
 )
 MOMENTS = ("in a save", "in a step", "in a save", "while resuming", "in a step", "while starting")
 VICTIMS = ("every process", "one rank", "every process", "the launcher")
-STEPS_A_KILL = 10  # more than an attempt gets through, so that the run is never finished early
+STEPS_A_KILL = 12  # more than an attempt gets through, so that the run is never finished early
 
 
 def group_of(leader: int) -> dict[int, bytes]:
@@ -55,7 +55,7 @@ def finish(folder: Path, overrides: list[str]) -> None:
 def kill_once(folder: Path, overrides: list[str], moment: str, victim: str, dice: random.Random) -> bool:
     """Whether it left a half-written checkpoint."""
     process, log = start(folder, overrides), folder.with_suffix(".log")
-    steps, delay, which = dice.randint(1, 4), dice.random(), dice.randrange(2)
+    steps, delay, which = dice.randint(2, 7), dice.random(), dice.randrange(2)
 
     def wait_for(condition: Callable[[], object]) -> None:
         while not condition():

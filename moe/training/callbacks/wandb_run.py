@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -18,7 +19,7 @@ from moe.config.schema import Config
 from moe.errors import UserError
 from moe.runs.expert_load import ExpertLoad
 from moe.runs.files import read_json
-from moe.runs.folder import RunFolder
+from moe.runs.folder import RunFolder, read_rows
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,7 @@ class WandbRun:
         self._announce(reason, replaces=bool(history) and not record)
         for row in history[:held]:
             self._count(row)
-        for row in history[held:]:
-            self.log(row["step"], {name: value for name, value in row.items() if name != "step"}, None)
+        self._catch_up()
 
     def _can_follow(self, record: dict[str, Any], history: Sequence[Row]) -> bool:
         """Another branch of the run may have added steps on the server."""
@@ -72,7 +72,12 @@ class WandbRun:
         self.run.log(metrics | _heat_map(load), step=step, commit=True)
         self._count({"step": step, **metrics})
 
+    def _catch_up(self) -> None:
+        for row in itertools.islice(read_rows(self._folder), self._rows, None):
+            self.log(row.pop("step"), row, None)
+
     def close(self, exit_code: int) -> None:
+        self._catch_up()  # Ctrl-C may have come between the file's row and ours
         record = {
             "id": self.run.id,
             "offline": self.run.offline,
