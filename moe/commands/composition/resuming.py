@@ -14,7 +14,7 @@ from moe.runs.description import Description, stored_run
 from moe.runs.stored_config import AUTOMATIC, is_among, with_keys
 from moe.training.launch.environment import launched_ranks
 
-_NEVER_INHERITED = ("resume", "plugins", "callbacks", "debug")
+_NEVER_INHERITED = ("resume", "plugins", "callbacks", "debug", "data.new_stage")
 
 
 def own_run(composed: DictConfig) -> Path | None:
