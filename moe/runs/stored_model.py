@@ -4,6 +4,7 @@ import functools
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,13 +26,12 @@ class TrainedModel:
 
     def __init__(self, source: str) -> None:
         self._source = source
-        self._path, progress, _ = newest_whole(source, open_checkpoint, _CALLED)
-        config = progress.config
+        path, (config, vocab_size), _ = newest_whole(source, _config_and_vocabulary, _CALLED)
         model = ModelConfig(**config["model"])
         self.architecture = Architecture(
             model=replace(
                 model,
-                vocab_size=progress.vocab_size or (self._tensors.shape("model.lm_head.weight") or [0])[0],
+                vocab_size=vocab_size,
                 max_positions=max(model.max_positions or 0, config["data"]["seq_len"]),
             ),
             moe=MoEConfig(**config["moe"]),
@@ -40,12 +40,10 @@ class TrainedModel:
             backend=BackendConfig(name="auto"),
         )
         self.seq_len: int = config["data"]["seq_len"]
-        self.tokenizer = str(self._path) if (self._path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
+        self.tokenizer = str(path) if (path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
 
     def check(self) -> None:
-        """Before `read`, which could not turn to an earlier checkpoint half-way."""
-        self._path, _, _ = newest_whole(self._source, verify_checkpoint, _CALLED)
-        self.__dict__.pop("_tensors", None)
+        """Its tensors are checked as they are read."""
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         state = {f"model.{name}": tensor for name, tensor in tensors.items()}
@@ -56,7 +54,13 @@ class TrainedModel:
 
     @functools.cached_property
     def _tensors(self) -> TensorReader:
-        return TensorReader(self._path)
+        """`read` could not turn to an earlier checkpoint half-way, so it begins with one that is known to be whole."""
+        return TensorReader(newest_whole(self._source, verify_checkpoint, _CALLED)[0])
+
+
+def _config_and_vocabulary(path: Path) -> tuple[dict[str, Any], int]:
+    progress = open_checkpoint(path)
+    return progress.config, progress.vocab_size or (TensorReader(path).shape("model.lm_head.weight") or [0])[0]
 
 
 def open_model(source: str) -> TrainedModel | HubModel:
@@ -79,8 +83,7 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
 
 
 def build_model(stored: TrainedModel | HubModel) -> torch.nn.Module:
-    if isinstance(stored, HubModel):  # ours are checked as they are read
-        stored.check()
+    stored.check()
     architecture = stored.architecture.for_inference()
     with torch.device("meta"):
         model = _LogitsOnly(architecture, architecture.model.vocab_size or 0)

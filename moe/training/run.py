@@ -14,7 +14,7 @@ from lightning import Callback
 from moe import __version__
 from moe.config.schema import Config
 from moe.errors import require
-from moe.model.weights import SharedSource, WeightSource
+from moe.model.weights import WeightSource
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank, world_size
 from moe.runs.checkpoint import verify_checkpoint
 from moe.runs.description import Description, read_description
@@ -142,8 +142,7 @@ def _first_weights(config: Config) -> WeightSource | None:
     if config.init_from is None:
         return None
     weights = open_model(config.init_from)
-    if not isinstance(weights, SharedSource):  # ours are checked as they are read
-        on_every_rank(weights.check)
+    on_every_rank(weights.check)
     log.info(f"Starting from the weights of {config.init_from}.")
     return weights
 

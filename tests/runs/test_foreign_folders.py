@@ -90,6 +90,14 @@ def test_a_stored_config_that_does_not_fit_names_its_file(copy, command, change,
         main(command.format(copy).split())
 
 
+@pytest.mark.parametrize("command", ["sample {} --tokens 1", "export {0} {0}/out"])
+def test_damaged_weights_are_passed_over_by_every_reader(copy, capsys, command):
+    with (checkpoint_path(copy, 8) / "__0_0.distcp").open("r+b") as file:
+        file.write(bytes(64))
+    main(command.format(copy).split())
+    assert "step-00000008 is damaged" in capsys.readouterr().out
+
+
 def test_when_every_checkpoint_is_damaged_nothing_is_lost(whole, copy):
     for path in checkpoints_in(copy):
         zero_some_bytes(path / "__0_0.distcp")
