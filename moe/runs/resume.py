@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -71,10 +70,9 @@ def newest_whole(source: str, attempt: Callable[[Path], T], called: str) -> tupl
 
 def _located(path: Path) -> Path:
     """A checkpoint that is a link belongs to the run in which the link lies."""
-    path = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would follow it
-    return (
-        path.parents[1].resolve() / "checkpoints" / path.name if path.parent.name == "checkpoints" else path.resolve()
-    )
+    if path.parent.name == "checkpoints" and is_checkpoint(path):
+        return path.parents[1].resolve() / "checkpoints" / path.name
+    return path.resolve()
 
 
 def find_resume_point(resume: str, thorough: bool = False) -> ResumePoint:

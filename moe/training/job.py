@@ -72,7 +72,7 @@ class Job:
         """After a stop: what is saved, and the command that goes on."""
         saved = checkpoints_in(self.folder)
         if not saved:
-            return f"No checkpoint is saved in {self.folder}, so the run would start again from step 0."
+            return f"No checkpoint is saved in {self.folder}, so the same command would do its steps again."
         newest, folder = f"The newest checkpoint is of step {step_of(saved[-1])}.", shlex.quote(str(self.folder))
         if config.trainer.checkpoint == "weights":
             return f"{newest} It holds only weights, from which a new run starts with init_from={folder}"

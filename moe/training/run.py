@@ -53,9 +53,8 @@ def train(job: Job, config: Config, check: Callable[[Config], None] = lambda con
     config = resolve(config)
     check_loggers(config)
     on_every_rank(lambda: check(config))
-    job = replace(
-        job, folder=on_first_rank(job.folder.resolve)
-    )  # under torchrun, each rank's Hydra has made up its own
+    # Under torchrun, each rank's Hydra has made up its own folder.
+    job = replace(job, folder=on_first_rank(job.folder.resolve))
     require_shared(job.folder)
     if (resume := _what_to_resume(job, config)) is None:
         return _train_from(None, job, config)

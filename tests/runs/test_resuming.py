@@ -28,9 +28,8 @@ def edit_config(folder, group, **changes):
     (folder / "run.json").write_text(json.dumps(described))
 
 
-@pytest.mark.parametrize("name", ["run", "checkpoints"])
-def test_auto_starts_carries_on_and_rests(whole, tmp_path, name):
-    folder, settings = tmp_path / name, [*EIGHT, "trainer.keep_checkpoints=2", "resume=auto"]
+def test_auto_starts_carries_on_and_rests(whole, tmp_path):
+    folder, settings = tmp_path / "checkpoints", [*EIGHT, "trainer.keep_checkpoints=2", "resume=auto"]
     train(folder, *settings)
     assert [step_of(path) for path in checkpoints_in(folder)] == [6, 8]
     stop_after(folder, 6)
@@ -41,6 +40,12 @@ def test_auto_starts_carries_on_and_rests(whole, tmp_path, name):
     with pytest.raises(SystemExit, match="holds another run's checkpoints"):
         train(folder)
     assert len(train(folder, *settings, "trainer.max_steps=9")) == 9
+
+
+def test_a_run_inside_a_link_called_checkpoints_resumes(copy, tmp_path):
+    (tmp_path / "checkpoints").symlink_to(tmp_path)
+    main(["train", f"resume={tmp_path / 'checkpoints' / copy.name}", "trainer.max_steps=9"])
+    assert len(read_rows(copy)) == 9
 
 
 def test_auto_does_not_train_past_a_callbacks_stop_that_lacks_its_summary(copy):
