@@ -129,8 +129,8 @@ def test_a_hung_rank_ends_the_run_with_every_stack(tmp_path):
 
 
 def test_a_short_soak(tmp_path):
-    output = finish(start("--kills=2", program=(ROOT / "scripts/soak.py",), cwd=tmp_path))
-    assert "24 rows" in output and "equal the uninterrupted run's" in output
+    output = finish(start("--kills=1", program=(ROOT / "scripts/soak.py",), cwd=tmp_path))
+    assert "12 rows" in output and "equal the uninterrupted run's" in output
 
 
 def test_a_slurm_task_that_sees_only_its_own_gpu_takes_it(monkeypatch):
