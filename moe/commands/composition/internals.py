@@ -163,6 +163,17 @@ def compose_again(overrides: Sequence[str], implied: Sequence[str]) -> DictConfi
     return loader.load_configuration("config", [*overrides], RunMode.RUN, implied=implied)
 
 
+def keys_of_group(group: str) -> set[str]:
+    """Those of its own section that any of its options sets."""
+    loader, keys = cast(Loader, GlobalHydra.instance().config_loader()), set[str]()
+    for option in loader.get_group_options(group):
+        if loaded := loader.repository.load_config(f"{group}/{option}"):
+            content = cast(dict[str, Any], OmegaConf.to_container(loaded.config))
+            section = content.get(group, {}) if loaded.header["package"] == "_global_" else content
+            keys |= {f"{group}.{name}" for name in section}
+    return keys
+
+
 def sweeps_a_grid(config: DictConfig) -> bool:
     """Other sweepers, such as Optuna's, draw some of the combinations."""
     return bool(config.hydra.sweeper._target_ == BasicSweeperConf._target_)
