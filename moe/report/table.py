@@ -17,7 +17,20 @@ _COLUMNS = {
     "moe/max_violation": ("step violation", ".2f"),
     "perf/tokens_per_s": ("tokens/s", ",.0f"),
 }
-_VALIDATION_KEYS = ("data.path", "data.tokenizer", "data.text_field", "data.val_fraction", "data.max_val_tokens")
+_VALIDATION_KEYS = tuple(
+    f"data.{key}"
+    for key in (
+        "path",
+        "val_path",
+        "mix",
+        "format",
+        "tokenizer",
+        "text_field",
+        "val_fraction",
+        "max_val_tokens",
+        "document_mask",
+    )
+)
 _NOTHING = "-"
 
 
@@ -105,7 +118,7 @@ def notes(settings: Sequence[Setting]) -> list[str]:
         )
     if any(len({each.config.get(TOKENS) for each in group} - {None}) > 1 for group in _by_source(settings)):
         lines.append(f"The same data keys gave other tokens in some runs, since a file changed. See {TOKENS}.")
-    if unlike := [key for key in differing_keys(settings) if key in _VALIDATION_KEYS]:
+    if unlike := [key for key in differing_keys(settings) if key.startswith(_VALIDATION_KEYS)]:
         lines.append(f"The settings differ in {', '.join(unlike)}, so their losses may not be comparable.")
     if resumed := sum(run.config.get("resume") is not None for each in settings for run in each.runs):
         lines.append(f"{resumed} run(s) resumed a checkpoint, whose steps may have had other balance or optim keys.")

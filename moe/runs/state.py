@@ -1,6 +1,7 @@
 """A model, its optimizer and the generators as the tensors of a checkpoint, under names that no layout changes."""
 
 import pickle
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,11 @@ from moe.errors import UserError, require
 from moe.parallel.collectives import rank
 from moe.runs.checkpoint import load_checkpoint
 from moe.runs.manifest import CALLBACKS
+
+NOT_PLAIN = (
+    "has a state_dict with more than tensors and plain values, which is all that a checkpoint may hold. "
+    "Convert NumPy's numbers with float(), and a DTensor with .full_tensor()."
+)
 
 
 def weights_state(model: nn.Module) -> dict[str, Tensor]:
@@ -53,6 +59,15 @@ def restore_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer
             torch.set_rng_state(tensor)
         else:
             torch.get_device_module(device).set_rng_state(tensor, device)
+
+
+def is_plain(state: Any) -> bool:
+    """Whether `read_callback_states` would give it back. A DTensor would come back as the first rank's shard."""
+    if type(state) in (dict, OrderedDict):
+        return all(map(is_plain, (*state, *state.values())))
+    if type(state) in (list, tuple):
+        return all(map(is_plain, state))
+    return type(state) in (Tensor, nn.Parameter, int, float, bool, str, type(None))
 
 
 def read_callback_states(path: Path) -> dict[str, Any]:

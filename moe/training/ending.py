@@ -5,6 +5,7 @@ from typing import Any
 
 from moe.config.schema import Config
 from moe.runs.folder import RunFolder
+from moe.runs.paths import checkpoint_path
 from moe.training.callbacks.stopper import Stop
 from moe.training.job import Job
 
@@ -23,7 +24,7 @@ def outcome(config: Config, folder: RunFolder, stop: Stop) -> dict[str, Any]:
 def say_farewell(job: Job, config: Config, folder: RunFolder, step: int, stop: Stop, seconds: float) -> None:
     if stop:
         reasons = {Stop.SIGTERM: "SIGTERM", Stop.CALLBACK: "a callback"}
-        saved = "" if config.trainer.checkpoint == "none" else "and saved "
+        saved = "and saved " if checkpoint_path(folder.path, step).exists() else ""
         when = f"{saved}after step {step}" if step else "before the first step"
         log.info(f"Stopped by {reasons.get(stop, f'trainer.max_time={config.trainer.max_time}')} {when}.")
     if stop == Stop.SIGTERM:

@@ -151,3 +151,11 @@ callbacks:
     assert list(config.callbacks) == ["early_stopping", "lr_monitor", "mine"]
     assert config.callbacks["early_stopping"]["patience"] == 5
     assert config.callbacks["mine"] == {"_target_": "ideas.Mine", "every": 2}
+
+
+def test_a_mixs_path_in_a_recipe_is_text_and_a_new_source_needs_a_plus(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text("# @package _global_\ndata:\n  mix:\n    web:\n      path: 2025.10\n")
+    assert compose(["--config-dir", str(tmp_path), "recipe=mine"]).data.sources[0].path == "2025.10"
+    with pytest.raises(UserError, match=r"needs a plus: \+data.mix.web.path="):
+        compose(["data.mix.web.path=web"])

@@ -64,6 +64,19 @@ def test_the_same_command_gives_the_same_run(run):
     assert new.keys() >= old.keys()
 
 
+def test_a_run_whose_tokenizer_is_now_read_in_full_resumes_with_its_checkpoints_copy():
+    expected, overrides = read_rows("tokenizer"), [*record.RUNS["tokenizer"].split(), "resume=tokenizer"]
+    shutil.rmtree("tokenizer/checkpoints/step-00000004")
+    Path("tokenizer/added_tokens.json").write_text('{"sum of": 280}')  # which the release did not read
+    with pytest.raises(SystemExit, match=r"Copy the two tokenizer\*\.json files"):
+        main(["train", *overrides])
+    Path("copy").mkdir()
+    for file in Path("tokenizer/checkpoints/step-00000002").glob("tokenizer*.json"):
+        shutil.copy(file, "copy")
+    main(["train", *overrides, "data.tokenizer=copy"])
+    assert_same_rows("tokenizer", expected)
+
+
 def test_an_old_run_and_a_new_seed_of_it_are_one_setting(capsys):
     main(["train", *record.RUNS["adamw"].split(), "seed=1", "hydra.run.dir=sweep/new"])
     shutil.move("adamw", "sweep/old")

@@ -3,6 +3,7 @@
 import csv
 import math
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
@@ -30,6 +31,8 @@ def test_early_stopping_counts_on_across_a_resume(tmp_path, capsys):
     parts = train(tmp_path / "parts", *settings, "trainer.max_steps=50", f"resume={tmp_path / 'parts'}")
     assert whole[-1]["step"] == parts[-1]["step"] == step_of(checkpoints_in(tmp_path / "parts")[-1]) == 8
     assert whole[-1]["val/loss"] == parts[-1]["val/loss"]
+    patient = "callbacks.early_stopping.patience=5", "trainer.max_steps=50", f"resume={tmp_path / 'parts'}"
+    assert train(tmp_path / "parts", *settings, *patient)[-1]["step"] == 12
 
 
 @pytest.mark.parametrize("optim", ["adamw", "muon"])
@@ -105,6 +108,24 @@ def test_the_bf16_copies_follow_what_a_callback_writes(tmp_path, device):
     assert_close([row["train/loss"] for row in rows], [row["train/loss"] for row in plain], 1e-3)
 
 
+class Sloppy(Watcher):
+    def state_dict(self):
+        return {"seen": np.float64(self.seen) if self.seen >= self.stop_at else 0}
+
+
+def test_a_state_that_turns_unstorable_costs_no_checkpoint(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="Sloppy has a state_dict with more than"):
+        train(tmp_path / "at_once", *own(Sloppy, stop_at=1, stopping_rank=9))
+    train(tmp_path, *own(Sloppy, stop_at=3))
+    assert "Saving without the state of the callback Sloppy" in capsys.readouterr().out
+    assert train(tmp_path, f"resume={tmp_path}")[-1]["step"] == 4
+
+
+def test_a_profile_that_early_stopping_cuts_short_is_written(tmp_path):
+    train(tmp_path, *IMPATIENT, "debug=profile", "debug.profile_steps=5", "trainer.max_steps=50")
+    assert (tmp_path / "profile.json").stat().st_size
+
+
 class Unstorable(Callback):
     def state_dict(self):
         return {"callback": self}
@@ -117,6 +138,8 @@ class Unstorable(Callback):
         (own(Watcher, stop_after=3), "unexpected keyword argument 'stop_after'"),
         (["+callbacks.own._target_=builtins.dict"], "must be a subclass of lightning.Callback"),
         ([f"+callbacks.own._target_={STOCK}.ModelCheckpoint"], "is not supported.*trainer.keep_best"),
+        ([f"+callbacks.own._target_={STOCK}.EMAWeightAveraging"], "is not supported.*other weights"),
+        (["callbacks=early_stopping", "callbacks.early_stopping.monitor=val_loss"], "val_loss.*such as val/loss"),
         (own(Unstorable), "more than tensors and plain values"),
     ],
 )
@@ -127,5 +150,5 @@ def test_a_callback_that_cannot_work_is_refused_before_training(tmp_path, overri
 
 
 def test_early_stopping_on_a_metric_that_is_not_logged_names_those_that_are(tmp_path):
-    with pytest.raises(SystemExit, match=r"`val_loss` which is not available.*`val/loss`"):
-        train(tmp_path, "callbacks=early_stopping", "callbacks.early_stopping.monitor=val_loss")
+    with pytest.raises(SystemExit, match=r"`val/los` which is not available.*`val/loss`"):
+        train(tmp_path, "callbacks=early_stopping", "callbacks.early_stopping.monitor=val/los")

@@ -82,7 +82,7 @@ def _explain(error: BaseException) -> str:
 def _not_set(key: str) -> str:
     if key.startswith("callbacks."):
         return f"{key} is not set yet. Choose that callback with callbacks=NAME, or add the key with a plus: +{key}=..."
-    if key in TYPES or key.rpartition(".")[0] in _EXAMPLES:
+    if key in TYPES or key.rpartition(".")[0] in _EXAMPLES or key.startswith("data.mix."):
         return f"{key} is not set yet, so it needs a plus: +{key}=..."
     return unknown_key(key)
 

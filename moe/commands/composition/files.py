@@ -12,7 +12,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from moe.commands.composition.keys import SECTIONS, TEXT_KEYS
+from moe.commands.composition.keys import SECTIONS, TEXT_KEYS, outside_mix
 from moe.errors import UserError, require
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -95,9 +95,9 @@ def _parse(text: str, section: str) -> Any:
 
 def _names(node: yaml.Node, key: str) -> Iterator[yaml.Node]:
     """The scalars in `node` that are text, whatever they look like."""
-    if key in TEXT_KEYS or key.startswith(f"{_SWEPT}."):
+    if outside_mix(key) in TEXT_KEYS or key.startswith(f"{_SWEPT}."):
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         yield from (item for item in items if isinstance(item, yaml.ScalarNode) and not item.tag.endswith(":null"))
-    elif isinstance(node, yaml.MappingNode) and (key in ("", *SECTIONS) or key.startswith("hydra")):
+    elif isinstance(node, yaml.MappingNode) and (key in ("", *SECTIONS) or key.startswith(("hydra", "data.mix"))):
         for name, value in node.value:
             yield from _names(value, f"{key}.{name.value}".lstrip("."))

@@ -10,16 +10,26 @@ from typing import Any, cast
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from torch import Tensor
 
 from moe.config.schema import Config
 from moe.data.tokenizer import load_tokenizer
+from moe.errors import require
 from moe.parallel.collectives import on_first_rank
 from moe.runs.checkpoint import BackgroundSaver
 from moe.runs.folder import RunFolder
 from moe.runs.manifest import CALLBACKS, Progress
 from moe.runs.paths import checkpoint_path
-from moe.runs.state import random_state, read_callback_states, restore_state, training_state, weights_state
+from moe.runs.state import (
+    NOT_PLAIN,
+    is_plain,
+    random_state,
+    read_callback_states,
+    restore_state,
+    training_state,
+    weights_state,
+)
 from moe.training.internals import StepCallback, callbacks_of
 
 log = logging.getLogger(__name__)
@@ -60,7 +70,8 @@ class Checkpointer(StepCallback):
         states = on_first_rank(lambda: read_callback_states(cast(Path, self.resume_from)))
         for callback in callbacks_of(trainer):
             if callback.state_key in states:
-                callback.load_state_dict(states[callback.state_key])
+                typed = {"patience": callback.patience} if isinstance(callback, EarlyStopping) else {}
+                callback.load_state_dict(states[callback.state_key] | typed)
 
     def on_step_end(self, trainer: Trainer, module: Any) -> None:
         schedule, step = self.config.trainer, trainer.global_step
@@ -70,6 +81,8 @@ class Checkpointer(StepCallback):
         if step == self.progress.step + 1 and not is_last:
             # Also so that a state that cannot be saved is refused now, and not hours from now.
             state = self._state(trainer, module)
+            for callback in callbacks_of(trainer):
+                require(is_plain(callback.state_dict()), f"The callback {callback.state_key} {NOT_PLAIN}")
             if module.device.type != "cpu" or schedule.checkpoint_every or schedule.keep_best:
                 self.saver.staging.reserve(state)
         if is_last or schedule.is_due(step, schedule.checkpoint_every) or self._is_best(module):
@@ -100,6 +113,9 @@ class Checkpointer(StepCallback):
             stopped_by=module.stop.word,
         )
         states = {each.state_key: state for each in callbacks_of(trainer) if (state := each.state_dict())}
+        for key in [key for key, state in states.items() if not is_plain(state)]:
+            log.warning(f"Saving without the state of the callback {key}, which {NOT_PLAIN}")
+            del states[key]
         torch.save(states, callbacks := io.BytesIO())
 
         def add_files(folder: Path) -> None:

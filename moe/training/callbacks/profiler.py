@@ -45,7 +45,11 @@ class StepProfiler(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         self._end_phase("optimizer", module)
-        if self.profile is not None and (trainer.global_step == self.last or trainer.should_stop):
+        if trainer.global_step == self.last or trainer.should_stop:
+            self.on_train_end(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if self.profile is not None:
             traced, self.profile = self.profile, None
             traced.stop()
             with replacing(self.path) as partial:

@@ -1,16 +1,19 @@
 """The callbacks that the user's own command and recipes name. A stored config never gets here."""
 
-import io
-import pickle
+import logging
 import pkgutil
 from typing import Any
 
-import torch
 from lightning import Callback
 from lightning.pytorch import callbacks as stock
 
 from moe.errors import UserError, require
+from moe.runs.state import NOT_PLAIN, is_plain
 
+log = logging.getLogger(__name__)
+
+_LIGHTNING_CHECKPOINT_HOOKS = ("on_save_checkpoint", "on_load_checkpoint")
+_OUR_METRICS = ("train/", "val/", "val_loss/", "moe/", "lr-")
 _OUR_WORK = {
     stock.Checkpoint: "writes Lightning's checkpoints. Use trainer.checkpoint_every and trainer.keep_best",
     stock.ProgressBar: "is a second progress bar. Remove it",
@@ -18,6 +21,9 @@ _OUR_WORK = {
     stock.GradientAccumulationScheduler: "changes Lightning's accumulation. Use data.global_batch and data.micro_batch",
     stock.BaseFinetuning: "freezes weights after the step is set up. Use optim.freeze",
     stock.StochasticWeightAveraging: "counts in epochs, and a run is one epoch. Remove it",
+    stock.WeightAveraging: "validates other weights than the checkpoints would hold. Remove it",
+    stock.BatchSizeFinder: "runs a loop of its own. Use `moe plan`",
+    stock.LearningRateFinder: "runs a loop of its own. Sweep optim.lr",
 }
 
 
@@ -28,6 +34,12 @@ def build_callbacks(configs: dict[str, Any]) -> list[Callback]:
         len(set(keys)) == len(keys),
         "Two of the callbacks would save their state under one name. Give each its own `state_key`.",
     )
+    if all(type(callback).__module__.startswith("lightning.") for callback in callbacks):  # so nothing else is logged
+        for stopping in (each for each in callbacks if isinstance(each, stock.EarlyStopping)):
+            require(
+                stopping.monitor.startswith(_OUR_METRICS),
+                f"Early stopping monitors {stopping.monitor}, which is not logged. Choose a metric such as val/loss.",
+            )
     return callbacks
 
 
@@ -43,10 +55,9 @@ def _build(name: str, config: dict[str, Any]) -> Callback:
     require(isinstance(callback, Callback), f"{named} must be a subclass of lightning.Callback.")
     for kind, reason in _OUR_WORK.items():
         require(not isinstance(callback, kind), f"{named} is not supported: it {reason}.")
-    require(
-        _can_be_stored(callback.state_dict()),
-        f"{named} has a state_dict with more than tensors and plain values, which is all that a checkpoint may hold.",
-    )
+    require(is_plain(callback.state_dict()), f"{named} {NOT_PLAIN}")
+    if any(getattr(type(callback), hook) is not getattr(Callback, hook) for hook in _LIGHTNING_CHECKPOINT_HOOKS):
+        log.warning(f"{named} hooks Lightning's checkpoints, which a run does not write. Use its state_dict instead.")
     return callback
 
 
@@ -56,12 +67,3 @@ def _instantiate(value: Any) -> Any:
         return [_instantiate(each) for each in value] if isinstance(value, list) else value
     arguments = {key: _instantiate(each) for key, each in value.items() if key != "_target_"}
     return pkgutil.resolve_name(value["_target_"])(**arguments) if "_target_" in value else arguments
-
-
-def _can_be_stored(state: dict[str, Any]) -> bool:
-    try:
-        torch.save(state, stored := io.BytesIO())
-        torch.load(io.BytesIO(stored.getvalue()), weights_only=True)
-    except (pickle.PickleError, TypeError, AttributeError):
-        return False
-    return True
