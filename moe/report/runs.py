@@ -1,6 +1,5 @@
 """Reading the runs under a folder, in whatever state they are. docs/checkpoints.md describes the files."""
 
-import json
 import logging
 import math
 import os
@@ -15,7 +14,10 @@ import numpy as np
 
 from moe.config.stored import dotted_keys
 from moe.errors import UserError, require
-from moe.runs.folder import FORMAT_VERSION, read_rows
+from moe.runs.description import FORMAT_VERSION, stored_fingerprint
+from moe.runs.failure import read_failure
+from moe.runs.files import read_json
+from moe.runs.folder import read_rows
 
 log = logging.getLogger(__name__)
 
@@ -96,11 +98,13 @@ def _read_run(path: Path, name: str) -> Run:
             if not (isinstance(config, dict) and isinstance(overrides, list)):
                 raise ValueError("run.json lacks the config or the overrides")
             run.config = dotted_keys(config)
+            if tokens := stored_fingerprint(path):
+                run.config["data.tokens"] = tokens[:12]
             run.typed = {key.lstrip("+~"): value for key, _, value in (str(each).partition("=") for each in overrides)}
         # Before the rows: a run may finish while it is being read, and its summary promises the last row.
         summary = _read_json(path / "summary.json") or {}
         run.rows = _read_rows(path)
-        run.state, run.reason = _judge(run, path / "error.txt", summary)
+        run.state, run.reason = _judge(run, read_failure(path), summary)
     except UserError:
         raise
     except (OSError, ValueError) as error:
@@ -109,9 +113,9 @@ def _read_run(path: Path, name: str) -> Run:
     return run
 
 
-def _judge(run: Run, error: Path, summary: dict[str, Any]) -> tuple[str, str]:
-    if error.exists():
-        return "failed", error.read_text(encoding="utf-8", errors="replace").strip()
+def _judge(run: Run, failure: str | None, summary: dict[str, Any]) -> tuple[str, str]:
+    if failure is not None:
+        return "failed", failure.strip()
     last, steps = run.rows[-1] if run.rows else {"step": 0}, run.config.get("trainer.max_steps")
     if not summary.get("finished"):
         return "unfinished", f"still running or stopped; logged step {last['step']} of {steps}"
@@ -123,14 +127,8 @@ def _judge(run: Run, error: Path, summary: dict[str, Any]) -> tuple[str, str]:
 
 
 def _read_json(path: Path) -> dict[str, Any] | None:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
+    if (content := read_json(path)) is None:
         return None
-    except ValueError as error:
-        raise ValueError(f"{path.name} is not JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ValueError(f"{path.name} holds no JSON object")
     version = content.get("format_version", FORMAT_VERSION)
     require(
         version in range(1, FORMAT_VERSION + 1),

@@ -119,6 +119,17 @@ def test_the_users_own_error_file_is_kept_and_ours_is_cleared(tmp_path):
     assert (mine / "error.txt").read_text() == "my notes" and not (ours / "error.txt").exists()
 
 
+def test_the_report_tells_changed_tokens_apart_and_ignores_the_users_error_file(tmp_path, capsys):
+    for seed in (0, 1):
+        (tmp_path / "a.txt").write_text(f"text {seed} " * 1000)
+        train(tmp_path / f"runs/{seed}", f"seed={seed}", f"data.path={tmp_path / 'a.txt'}", "trainer.max_steps=1")
+    (tmp_path / "runs/0/error.txt").write_text("my notes")
+    (tmp_path / "runs/1/expert_load.json").write_text("[" * 100_000)
+    main(["report", str(tmp_path / "runs")])
+    output = capsys.readouterr().out
+    assert "a file changed" in output and "Left out" not in output and "expert_load.json is damaged" in output
+
+
 def test_control_characters_in_a_name_do_not_reach_the_terminal(copy, tmp_path, capsys):
     folder = copy.rename(tmp_path / "a\x1b[2Jb")
     (checkpoint_path(folder, 8) / "manifest.json").write_text(json.dumps([]))
