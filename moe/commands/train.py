@@ -18,6 +18,7 @@ from moe.commands.hydra_app import run_hydra, to_config
 from moe.commands.submitit import saving_before_requeue
 from moe.config.stored import dotted_keys
 from moe.errors import UserError, describe_error, escaped, require
+from moe.runs.paths import checkpoints_in
 from moe.runs.stored_config import AUTOMATIC
 from moe.training.job import Job
 
@@ -67,13 +68,13 @@ def main(arguments: Sequence[str]) -> None:
 def _train(composed: DictConfig, job: Job, isolate: bool) -> float | None:
     """The final validation loss, which is what an optimising sweeper minimises."""
     with job.failure_recorded():
-        config = to_config(
-            composed, job.overrides, job.folder if job.sweep or composed.get("resume") == "auto" else None
-        )
+        own = job.folder if job.sweep or composed.get("resume") == "auto" else None
+        config = to_config(composed, job.overrides, own)
         asked = {key: value for key, value in dotted_keys(asdict(config)).items() if key in AUTOMATIC}
-        job = replace(job, overrides=with_inherited_overrides(config.resume, job.overrides), asked=asked)
+        job = replace(job, overrides=with_inherited_overrides(config.resume, job.overrides, own), asked=asked)
         if (summary := job.finished_summary(config)) is not None:
-            log.info(f"{job.folder} is finished, after step {summary.get('step')}. There is nothing to do.")
+            unsaved = "" if checkpoints_in(job.folder) else ", and holds no checkpoint"
+            log.info(f"{job.folder} is finished, after step {summary.get('step')}{unsaved}. There is nothing to do.")
             return summary.get("val/loss")
 
         # Imported late, so that `--help` and config errors do not wait for torch and Lightning.

@@ -65,6 +65,9 @@ def read_description(run: Path) -> Description | None:
         if not has_type(content.get(field.name), field.type):
             raise _damaged(path, f"it has no valid {field.name}")
     check_config(content["config"], path)
+    if content.get("id") is None and (resume := content["config"].get("resume")):
+        # The first release has only the last `resume`, which tells the source unless it names this very run.
+        content["source"] = None if Path(resume).resolve().is_relative_to(run.resolve()) else resume
     return Description(**{field.name: content.get(field.name) for field in fields(Description)})  # type: ignore[arg-type]
 
 

@@ -24,7 +24,8 @@ T = TypeVar("T")
 _FIXED = ("seed", "model.", "moe.", "router.", "topk.", "optim.name")
 # These may change, but a forgotten override would do so silently.
 _TRAJECTORY = ("balance.", "optim.")
-_REPORTED = (*_TRAJECTORY, "trainer.max_steps", "trainer.max_time", "trainer.grad_precision", "plugins", "callbacks.")
+_OF_THE_TRAINER = ("trainer.max_steps", "trainer.max_time", "trainer.grad_precision", "trainer.checkpoint")
+_REPORTED = (*_TRAJECTORY, *_OF_THE_TRAINER, "plugins", "callbacks.")
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,9 @@ def check_resumable(point: ResumePoint, config: Config) -> None:
         f"another folder, with init_from={point.path}.",
     )
     changes = changed_keys(point, config)
-    refused = [text for key, text in changes.items() if key.startswith(_FIXED) and key not in FREE_IN_A_MODEL]
+    # With `auto` the command describes the run from its first weights on.
+    fixed = (*_FIXED, "init_from") if config.resume == "auto" else _FIXED
+    refused = [text for key, text in changes.items() if key.startswith(fixed) and key not in FREE_IN_A_MODEL]
     require(
         not refused,
         "\n  ".join([f"Cannot resume {point.path} with another model:", *refused])
@@ -118,6 +121,11 @@ def check_pruning(point: ResumePoint, config: Config, overrides: list[str]) -> N
         now is None or now >= (then or math.inf) or any("trainer.keep_checkpoints=" in each for each in overrides),
         f"The run had trainer.keep_checkpoints={show(then)}, and {now} would delete some of its checkpoints. "
         "Type the value that you want.",
+    )
+    require(
+        now is None or config.trainer.checkpoint != "weights" or point.progress.weights_only,
+        f"With trainer.checkpoint=weights, trainer.keep_checkpoints={now} would delete every checkpoint that the run "
+        "can resume from. Add trainer.keep_checkpoints=null, or go on in another hydra.run.dir.",
     )
     kept_best = dotted_keys(point.progress.config)["trainer.keep_best"]
     require(

@@ -38,6 +38,7 @@ class TokenData(LightningDataModule):
         super().__init__()
         self.stream, self.fingerprint = stream, stream.corpus.fingerprint
         self.vocab_size = stream.corpus.tokenizer.vocab_size
+        self.begins_a_stage = stream.earlier.step == stream.done
 
     def train_dataloader(self) -> TokenStream:
         return self.stream

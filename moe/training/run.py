@@ -68,7 +68,10 @@ def train(job: Job, config: Config, check: Callable[[Config], None] = lambda con
 def _what_to_resume(job: Job, config: Config) -> str | None:
     if job.is_repeatable(config) and on_first_rank(lambda: checkpoints_in(job.folder)):
         return str(job.folder)
-    return None if config.resume == "auto" else config.resume
+    if config.resume != "auto":
+        return config.resume
+    log.info(f"resume=auto finds no checkpoint in hydra.run.dir={job.folder}, and starts at step 0.")
+    return None
 
 
 def _train_from(point: ResumePoint | None, job: Job, config: Config) -> float | None:
@@ -80,6 +83,11 @@ def _train_from(point: ResumePoint | None, job: Job, config: Config) -> float | 
         require(
             not is_over or point.run_folder == job.folder,
             f"trainer.max_steps={config.trainer.max_steps} leaves nothing to train after {point.path}. Raise it.",
+        )
+        require(
+            not (config.trainer.keep_best and point.run_folder == job.folder and data.begins_a_stage),
+            "trainer.keep_best would compare the new stage's validation losses with those of the data before it. Give "
+            "the stage another hydra.run.dir.",
         )
         announce(point, config)
         learning_rate = learning_rate.continuing(point.progress)

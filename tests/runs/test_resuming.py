@@ -69,6 +69,45 @@ def test_what_is_typed_lies_on_top_and_auto_stays_auto(whole, capsys, source):
     assert yaml.safe_load(capsys.readouterr().out) == expected and expected["backend"]["name"] == "auto"
 
 
+def test_weights_alone_do_not_push_out_the_full_checkpoints(copy):
+    with pytest.raises(SystemExit, match="would delete every checkpoint that the run can resume from"):
+        main(
+            [
+                "train",
+                f"resume={copy}",
+                "trainer.max_steps=9",
+                "trainer.checkpoint=weights",
+                "trainer.keep_checkpoints=1",
+            ]
+        )
+    assert [step_of(path) for path in checkpoints_in(copy)] == [2, 4, 6, 8]
+
+
+def test_the_best_checkpoint_is_not_chosen_across_stages(copy, tmp_path):
+    stage = [f"resume={copy}", "trainer.max_steps=9", "data.seq_len=8", "data.new_stage=true", "trainer.keep_best=true"]
+    with pytest.raises(SystemExit, match="Give the stage another"):
+        main(["train", *stage])
+    main(["train", *stage, f"hydra.run.dir={tmp_path / 'stage'}"])
+    assert read_summary(tmp_path / "stage")["best_checkpoint"] == "checkpoints/step-00000009"
+
+
+@pytest.mark.parametrize("change", ["source pruned", "written by version 0.1"])
+def test_a_sweep_of_branches_is_repeated(copy, tmp_path, monkeypatch, capsys, change):
+    monkeypatch.setattr("moe.training.launch.ranks._spawn", lambda work, config: work(config))
+    source, job = checkpoint_path(copy, 6), tmp_path / "sweep/0"
+    sweep = ["train", "-m", f"resume={source}", "optim.lr=0.001", f"hydra.sweep.dir={job.parent}"]
+    main(sweep)
+    if change == "source pruned":
+        shutil.rmtree(source)
+    else:
+        described = json.loads((job / "run.json").read_text())
+        old = {key: described[key] for key in ("format_version", "name", "overrides", "sweep", "config")}
+        (job / "run.json").write_text(json.dumps(old))
+    capsys.readouterr()
+    main(sweep)
+    assert "0 is finished, after step 8" in capsys.readouterr().out
+
+
 def test_a_stored_config_is_data(copy, monkeypatch):
     monkeypatch.setenv("X", "value")
     edit_config(copy, "logger", notes="${oc.env:X}")
@@ -88,8 +127,10 @@ def test_a_fine_tune_resumes_after_its_source_is_deleted(tmp_path, how):
     train(source, text, f"data.tokenizer={tmp_path / 'tokenizer.json'}", "model.layers=2", "trainer.max_steps=1")
     settings = [text, f"init_from={source}", "trainer.checkpoint_every=2", "resume=auto"]
     rows = train(folder, *settings)
-    shutil.rmtree(source)
     stop_after(folder, 2)
+    with pytest.raises(SystemExit, match=r"another model:\n  init_from="):
+        train(folder, *settings, f"init_from={shutil.copytree(source, tmp_path / 'other')}")
+    shutil.rmtree(source)
     main(["train", f"resume={folder}"]) if how == "alone" else train(folder, *settings)
     assert without_timing(read_rows(folder)) == without_timing(rows)
     assert read_manifest(checkpoint_path(folder, 4))["config"]["init_from"] == str(source)

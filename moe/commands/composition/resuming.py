@@ -24,7 +24,7 @@ def own_run(composed: DictConfig) -> Path | None:
 
 def adopt_stored_run(values: dict[str, Any], overrides: Sequence[str], own: Path | None) -> bool:
     """Whether `values` now has the architecture of its `init_from`, which is then not opened, and may be gone."""
-    named = _named_run(values["resume"])
+    named = _named_run(values["resume"], own)
     if (found := named or (stored_run(own) if own else None)) is None:
         return False
     run, checkpoint = found
@@ -48,17 +48,23 @@ def adopt_stored_run(values: dict[str, Any], overrides: Sequence[str], own: Path
     return True
 
 
-def with_inherited_overrides(resume: str | None, overrides: Sequence[str]) -> list[str]:
+def with_inherited_overrides(resume: str | None, overrides: Sequence[str], own: Path | None) -> list[str]:
     """Those of the run whose config is taken, and then the typed ones, for run.json and `moe report`."""
-    if not _adds_to_the_run(overrides) or (named := _named_run(resume)) is None:
+    if not _adds_to_the_run(overrides) or (named := _named_run(resume, own)) is None:
         return [*overrides]
     replaced = {*map(_key, overrides)}
     kept = (each for each in named[0].overrides if _key(each) not in replaced)
     return [*(each for each in kept if not is_among(_key(each), _NEVER_INHERITED)), *overrides]
 
 
-def _named_run(resume: str | None) -> tuple[Description, Path] | None:
-    return None if resume is None or resume == "auto" else stored_run(Path(resume).expanduser())
+def _named_run(resume: str | None, own: Path | None) -> tuple[Description, Path] | None:
+    if resume is None or resume == "auto":
+        return None
+    if (named := stored_run(Path(resume).expanduser())) is not None or own is None:
+        return named
+    # A sweep's job outlives the checkpoint that it branched from, which its run may have pruned since.
+    branch = stored_run(own)
+    return branch if branch and branch[0].source == resume else None
 
 
 def _adds_to_the_run(overrides: Sequence[str]) -> bool:
