@@ -27,6 +27,8 @@ def say_farewell(job: Job, config: Config, folder: RunFolder, step: int, stop: S
         saved = "and saved " if checkpoint_path(folder.path, step).exists() else ""
         when = f"{saved}after step {step}" if step else "before the first step"
         log.info(f"Stopped by {reasons.get(stop, f'trainer.max_time={config.trainer.max_time}')} {when}.")
+    if stop == Stop.MAX_TIME:
+        log.info("That limit counts the time before a resume too, so raise it to go on.")
     if stop == Stop.SIGTERM:
         log.info(job.way_on(config))
         return
