@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import warnings
 from typing import Any
 
@@ -22,6 +23,7 @@ def configure_console(rank: int = 0) -> None:
     log = logging.getLogger("moe")
     log.handlers, log.propagate = [_AboveProgressBar()], False
     log.setLevel(logging.INFO if rank == 0 else logging.ERROR)
+    tqdm.set_lock(threading.RLock())  # its own holds a semaphore, which a rank that a signal ends would leak
     said = set()
 
     def show_once(message: Warning | str, *_: Any, **__: Any) -> None:
