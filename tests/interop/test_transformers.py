@@ -38,7 +38,8 @@ MODELS = {
     "deepseek_v3": GROUPED | {"q_lora_rank": 16, "kv_lora_rank": 16},
     "deepseek_v4": ROUTED
     | {"mlp_layer_types": ["hash_moe", "moe"], "layer_types": ["sliding_attention"] * 2}
-    | {"head_dim": 64, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16},
+    | {"head_dim": 64, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16}
+    | {"num_attention_heads": 8},  # with few, the sinks' gradient is a few sums, which may all cancel
     "qwen3_moe": {"moe_intermediate_size": 32, "num_experts": EXPERTS},
     "mixtral": {"num_local_experts": EXPERTS},
     "olmoe": {"num_experts": EXPERTS},
@@ -149,6 +150,9 @@ def test_whole_model(target, model_type):
     for name, tensor in theirs.state_dict().items():
         if name.endswith("tid2eid"):
             tensor.random_(EXPERTS)
+        elif "hc." in name or "hc_" in name:
+            # Hyper-connections that mix alike leave equal streams, and gradients that cancel to fp32's rounding.
+            tensor.normal_(std=0.3)
         else:
             tensor.normal_(mean=1.0 if "norm" in name else 0.0, std=0.1)
     ours.load_state_dict(theirs.state_dict())

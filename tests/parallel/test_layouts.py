@@ -91,7 +91,8 @@ def test_equals_one_process(on_ranks, layout, balance):
         (LAYOUTS["ep2xfsdp2"], "optim.freeze=[experts,embedding,norm]"),
         (LAYOUTS["ep2"], "optim.freeze=[embedding,attention,norm,dense_mlp,router,shared_experts,head]"),
         (LAYOUTS["ep4"], "moe=deepseek_v3 topk.groups=4 topk.keep_groups=2 topk.k=3"),
-        (LAYOUTS["ep2xfsdp2"], "moe=gpt_oss moe.num_experts=2 topk.k=2"),  # fewer experts than ranks
+        # Fewer experts than ranks. Without the z-loss, the gradient of the gate's bias is one sum that nearly cancels.
+        (LAYOUTS["ep2xfsdp2"], "moe=gpt_oss moe.num_experts=2 topk.k=2 balance.z_coeff=0.001"),
         (LAYOUTS["ep2xfsdp2"], "moe.num_experts=6 topk.k=2 model.hidden=33 model.head_dim=8"),  # uneven shards
         ("trainer.devices=4", "moe.num_experts=3 topk.k=2 model.hidden=34 model.head_dim=8"),
     ],
