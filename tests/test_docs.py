@@ -19,7 +19,7 @@ SHORT = (
     "trainer.accelerator=cpu trainer.max_steps=1 data.seq_len=8 data.global_batch=4 data.micro_batch=1 "
     "data.max_val_tokens=8 logger=none"
 )
-NARROW = "model.hidden=32 model.layers=2 model.expert_width=8 model.heads=2 model.dense_width=32 model.vocab_size=null"
+NARROW = "model.hidden=32 model.layers=3 model.expert_width=8 model.heads=2 model.dense_width=32 model.vocab_size=null"
 
 
 def commands(page):
@@ -52,6 +52,10 @@ def examples(tmp_path_factory):
     (folder / "HuggingFaceTB").mkdir()
     chat_tokenizer(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(ROOT / "docs", folder / "docs")
+    write(
+        folder / "ideas.py",
+        re.findall(r"```python\n(.*?)```", (folder / "docs/extending.md").read_text(), re.DOTALL)[0],
+    )
     (folder / "openai-community/gpt2").mkdir(parents=True)
     train_tokenizer(folder / "openai-community/gpt2")
     main(shrunk(["train", "moe.num_experts=16", f"hydra.run.dir={folder}/RUN"]))
@@ -67,7 +71,7 @@ def within(folder, work, config):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_the_commands_work(page, examples, monkeypatch, on_ranks):
+def test_the_commands_work(page, examples, monkeypatch, on_ranks, own_parts):
     def on_ready_ranks(work, config):  # tests/training/test_launch.py starts real ones, which takes far longer
         devices = config.trainer.devices
         return on_ranks(devices, within, examples, work, config)[0] if devices > 1 else work(config)

@@ -13,6 +13,7 @@ from moe.errors import UserError
 from moe.kernels import pypto_gate
 from moe.registry import BACKENDS
 from moe.runs import checkpoint
+from moe.runs.state import random_state, restore_state, training_state
 from moe.training import run
 from moe.training.launch.console import configure_console
 from moe.training.launch.devices import resolve_device
@@ -148,10 +149,13 @@ def test_an_accelerators_random_state_is_saved_and_restored(tmp_path, monkeypatc
             self.state = state
 
     device = Generator()
-    monkeypatch.setattr(checkpoint.torch, "get_device_module", lambda device: device)
-    checkpoint.save_checkpoint(tmp_path / "saved", checkpoint.random_state(device), checkpoint.Progress(1, {}, "", ""))
+    monkeypatch.setattr(torch, "get_device_module", lambda device: device)
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(model.parameters())
+    saved = training_state(model, optimizer) | random_state(device)
+    checkpoint.save_checkpoint(tmp_path / "saved", saved, checkpoint.Progress(1, {}, "", ""))
     expected, device.state = torch.rand(3), torch.zeros(16, dtype=torch.uint8)
-    checkpoint.restore_random_state(tmp_path / "saved", device)
+    restore_state(tmp_path / "saved", model, optimizer, device)
     assert torch.equal(torch.rand(3), expected) and device.state.tolist() == list(range(16))
 
 

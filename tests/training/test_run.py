@@ -31,7 +31,9 @@ def test_a_run_learns_and_leaves_its_folder(tmp_path, capsys):
     rows = train(tmp_path, *schedule, "optim.lr=0.01")
     assert column(rows, "step") == [10, 20, 25, 30, 40, 45]
     for row in rows:
-        assert row.keys() == METRICS | ({"val/loss", "val/max_violation"} if row["step"] in (25, 45) else set())
+        assert row.keys() == METRICS | (
+            {"val/loss", "val/bits_per_byte", "val/max_violation"} if row["step"] in (25, 45) else set()
+        )
     assert rows[-1]["val/loss"] < math.log(256) - 1.5 and rows[-1]["train/tokens"] == 45 * 8 * 16
     assert [path.name for path in checkpoints_in(tmp_path)] == ["step-00000040", "step-00000045"]
 
