@@ -19,6 +19,7 @@ _IMPLIED: dict[str, Any] = {
     "optim.freeze": [],
     "trainer.max_time": None,
     "trainer.keep_best": False,
+    "trainer.checkpoint": "full",
     "trainer.grad_precision": "fp32",
     "trainer.cuda_graph": False,
 }
