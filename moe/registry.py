@@ -48,6 +48,7 @@ class Backend:
     capturable: Callable[[Any], bool]
     fused: bool
     oracle: bool
+    adapters: bool
 
 
 @dataclass(frozen=True)
@@ -176,17 +177,19 @@ def register_backend(
     capturable: bool | Callable[[Any], bool] = False,
     fused: bool = False,
     oracle: bool = False,
+    adapters: bool = False,
 ) -> Callable[[F], F]:
     """For `backend.name`: a function as `moe.experts.backend.Compute` describes it.
 
     `unsupported_reason` says why it cannot compute a `Workload`, in words that follow "it", and `capturable` may depend
     on one too. A `fused` backend has its activations built in, and keeps only the pre-activation for backward. An
-    `oracle` checks the others, so the rest of its model shares no kernel with theirs.
+    `oracle` checks the others, so the rest of its model shares no kernel with theirs. One that takes `adapters`
+    applies LoRA's factors itself; any other gets matrices with the adapters merged in.
     """
 
     def make(function: Function) -> Backend:
         captures = capturable if callable(capturable) else lambda workload: capturable
-        return Backend(function, unsupported_reason, captures, fused, oracle)
+        return Backend(function, unsupported_reason, captures, fused, oracle, adapters)
 
     return BACKENDS.decorator(name, make)
 
