@@ -12,6 +12,7 @@ from moe.errors import UserError
 
 T = TypeVar("T")
 
+CLONES = "clones"  # the backend of `moe rehearse`, where no other rank exists
 _PATIENCE = timedelta(days=1)
 
 
@@ -41,7 +42,7 @@ def host_group(channel: str = "main") -> dist.ProcessGroup | None:
 
 @functools.cache
 def _host_group(world: dist.ProcessGroup, channel: str) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    return dist.new_group(backend=CLONES if dist.get_backend() == CLONES else "gloo", timeout=_PATIENCE)
 
 
 def gather_from_ranks(value: T, channel: str = "main") -> list[T]:

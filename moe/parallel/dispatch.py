@@ -3,6 +3,7 @@
 `dispatch` only starts the transfer, so that the caller can compute something else before it calls `finish`.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from moe.experts.backend import NO_HINTS, Hints
 from moe.experts.permutation import Permutation, collect, pad_slots, sort_slots, spread
+
+# torch 2.13 has new names for the two, which 2.11 lacks.
+warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated")
 
 # (hidden, local expert ids, weights, hints) -> the weighted sum
 LocalExperts = Callable[[Tensor, Tensor, Tensor, Hints], Tensor]

@@ -1,0 +1,1 @@
+"""`moe rehearse`: the first rank of any layout, alone on one device."""

@@ -1,0 +1,92 @@
+"""A world in which every other rank is a clone of the first, so that a collective is a local copy of the right size."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe.config.trainer import TrainerConfig
+from moe.parallel.collectives import CLONES
+from moe.plan.rehearsal.internals import PythonGroup, finished_work
+from moe.plan.traffic import Traffic
+
+
+@contextlib.contextmanager
+def among_clones(trainer: TrainerConfig, traffic: Traffic) -> Iterator[None]:
+    """Makes this process rank 0 of `trainer`'s. What its collectives would send is added to `traffic`."""
+
+    def create(options: Any, _: Any) -> _Clones:
+        return _Clones(options.global_ranks_in_group or range(options.group_size), traffic)
+
+    dist.Backend.register_backend(CLONES, create, extended_api=True, devices=["cpu", "cuda", "npu"])
+    place = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "WORLD_SIZE": str(trainer.world_size)}
+    with mock.patch.dict(os.environ, place), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Set timeout is now only supported")
+        dist.init_process_group(CLONES, store=dist.HashStore(), rank=0, world_size=trainer.world_size)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+class _Clones(PythonGroup):
+    """Each collective writes all of its output on the caller's stream, and never waits for the device."""
+
+    def __init__(self, ranks: Sequence[int], traffic: Traffic) -> None:
+        super().__init__(0, len(ranks))  # type: ignore[call-arg, arg-type]
+        self._ranks, self._traffic = ranks, traffic
+
+    @torch.no_grad()
+    def all_gather_single(self, whole: Tensor, part: Tensor, *_: Any) -> dist.Work:
+        self._traffic.add_ring("all_gather", self._ranks, whole.nbytes)
+        parts = whole.view(self.size(), part.numel())
+        parts[int(part.data_ptr() == whole.data_ptr()) :].copy_(part.flatten())  # FSDP2's own part is in place
+        return finished_work()
+
+    @torch.no_grad()
+    def reduce_scatter_single(self, part: Tensor, whole: Tensor, *_: Any) -> dist.Work:
+        """The sum of this rank's parts stands for that of the ranks' first ones, and reads as much memory."""
+        self._traffic.add_ring("reduce_scatter", self._ranks, whole.nbytes)
+        torch.sum(whole.view(self.size(), part.numel()), 0, out=part.view(-1))
+        return finished_work()
+
+    @torch.no_grad()
+    def allreduce(self, tensors: list[Tensor], options: Any) -> dist.Work:  # type: ignore[override]
+        for tensor in tensors:
+            self._traffic.add_ring("all_reduce", self._ranks, tensor.nbytes)
+            if options.reduceOp == dist.ReduceOp.SUM:
+                tensor.mul_(self.size())
+        return finished_work()
+
+    @torch.no_grad()
+    def all_to_all_single(
+        self, arrived: Tensor, rows: Tensor, received: list[int], sent: list[int], *_: Any
+    ) -> dist.Work:
+        """Every rank sends here what this one sends to itself, so the rows that arrive name this rank's experts."""
+        sent = sent or [len(rows) // self.size()] * self.size()
+        self._traffic.add_all_to_all(self._ranks, [rows.nbytes * count / max(len(rows), 1) for count in sent])
+        if not received or set(received) == {sent[0]}:
+            arrived.unflatten(0, (self.size(), sent[0])).copy_(rows[: sent[0]])
+        else:  # the way back, where the other ranks owe about as many rows as they are given
+            arrived[: len(rows)] = rows[: len(arrived)]
+            arrived[len(rows) :] = 0
+        return finished_work()
+
+    def allgather(self, lists: list[list[Tensor]], tensors: list[Tensor], *_: Any) -> dist.Work:  # type: ignore[override]
+        """Of Python objects, on the host."""
+        for copies, tensor in zip(lists, tensors, strict=True):
+            for copy in copies:
+                copy.copy_(tensor)
+        return finished_work()
+
+    def broadcast(self, *_: Any) -> dist.Work:  # type: ignore[override]
+        return finished_work()
+
+    def barrier(self, *_: Any, **__: Any) -> dist.Work:  # type: ignore[override]
+        return finished_work()

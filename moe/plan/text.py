@@ -1,0 +1,38 @@
+"""Sizes and tables, as `moe plan` and `moe rehearse` print them."""
+
+from moe.config.schema import Config
+from moe.plan.traffic import KINDS, Traffic
+
+GIB = 2**30
+_UNITS = {"TiB": 2**40, "GiB": GIB, "MiB": 2**20}
+
+
+def size(count: float) -> str:
+    name, unit = next(((name, unit) for name, unit in _UNITS.items() if count >= unit), ("KiB", 2**10))
+    return f"{count / unit:,.1f} {name}"
+
+
+def labelled(facts: dict[str, str]) -> str:
+    return "\n".join(f"{label:12}{fact}" for label, fact in facts.items())
+
+
+def describe_step(config: Config) -> dict[str, str]:
+    trainer, data = config.trainer, config.data
+    return {
+        "Layout": f"{trainer.num_nodes} node(s) x {trainer.devices} {trainer.accelerator} device(s): {config.layout}",
+        "Compute": f"{trainer.precision}, backend={config.backend.name}, optim={config.optim.name}",
+        "Batch": f"{data.global_batch * data.seq_len:,} tokens per step; each rank accumulates "
+        f"{data.global_batch // trainer.world_size // config.micro_batch} micro-batch(es) of "
+        f"{config.micro_batch * data.seq_len:,}",
+    }
+
+
+def describe_traffic(traffic: Traffic, steps: int = 1) -> str:
+    rows = [
+        f"  {kind:18}{traffic.calls[kind] / steps:9,.0f}"
+        f"{size(traffic.within[kind] / steps):>17}{size(traffic.between[kind] / steps):>16}"
+        for kind in KINDS
+        if traffic.calls[kind]
+    ]
+    heading = f"{'One rank sends per step':24}{'calls':>5}{'within its node':>17}{'to other nodes':>16}"
+    return "\n".join([heading, *rows]) if rows else "A lone rank sends nothing."
