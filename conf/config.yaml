@@ -26,6 +26,8 @@ callbacks: {} # Lightning callbacks: +callbacks.NAME._target_=MODULE.CLASS, with
 moe:
   num_experts: ??? # routed experts per layer
   num_shared: 0 # experts that see every token
+  shared_width: null # their inner width, all together; null is num_shared x model.expert_width
+  shared_gate: false # a learned sigmoid weighs their output for each token
   activation: swiglu # swiglu, geglu, reglu, clamped_swiglu or gpt_oss_swiglu
   activation_limit: null # where the two clamped forms clamp; null is 10 and 7
   linear_bias: false # biases on the experts' two projections
@@ -63,6 +65,9 @@ model:
   expert_width: ??? # inner width of one expert
   dense_layers: 0 # the first so many blocks have a dense MLP
   dense_width: null # their inner width; null is 3 x hidden
+  moe_every: 1 # only every so many-th block has an MoE layer; the others are dense too
+  dense: false # a baseline: each MoE layer becomes one MLP, as wide as the experts that a token would use
+  mtp_depth: 0 # multi-token prediction: extra blocks, each of which predicts one token further ahead
   heads: ??? # query heads
   kv_heads: null # key and value heads; null is heads
   head_dim: null # null is hidden / heads
@@ -76,12 +81,22 @@ model:
   yarn_beta_slow: 1.0 # those that turn less often than this are slowed in full
   yarn_mscale: 0.0 # DeepSeek's attention gain on the rotated channels; 0 is YaRN's own
   yarn_mscale_all_dim: 0.0 # and on all channels
+  yarn_ramp: rounded # where slowing starts and ends: at whole channels (rounded), exact, or as in llama3
   kv_rank: null # width of the key-value latent; null is ordinary attention
   q_rank: null # latent attention: width of the query latent; null has none
   value_dim: null # latent attention: size of a value head; null is head_dim
   rotary_interleaved: false # latent attention: neighbouring channels rotate together
   qk_norm: none # RMS norm on queries and keys: none, head or projection
   qkv_bias: false # biases on the query, key and value projections
+  output_bias: false # and on the output projection
+  attention_sinks: false # each head has a learned logit that takes attention and adds nothing
+  sliding_window: null # a token attends to the last so many, itself included; null is all
+  sliding_layers: null # the blocks that have that window, counted from 0; null is all
+  attention_scale: null # times the attention's logits; null is 1 / sqrt(head_dim)
+  embedding_scale: 1.0 # times the embeddings
+  residual_scale: 1.0 # times what attention and each MLP add to the residual stream
+  logit_scale: 1.0 # times the model's logits
+  tie_embeddings: false # the head uses the embedding's matrix
   norm_eps: 1.0e-5 # of every RMS norm
   init_std: 0.02 # standard deviation of the initial matrices
   recompute: false # recompute each block in backward, to save memory

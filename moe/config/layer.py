@@ -15,6 +15,8 @@ ACTIVATIONS = ("swiglu", "geglu", "reglu", *DEFAULT_LIMITS)
 class MoEConfig:
     num_experts: int
     num_shared: int = 0
+    shared_width: int | None = None
+    shared_gate: bool = False
     activation: str = "swiglu"
     activation_limit: float | None = None
     linear_bias: bool = False
@@ -24,19 +26,27 @@ class MoEConfig:
 
     def __post_init__(self) -> None:
         require_within_limits("moe", self)
-        require_positive("moe", self, "num_experts", "activation_limit", "capacity_factor")
+        require_positive("moe", self, "num_experts", "shared_width", "activation_limit", "capacity_factor")
         require_choice("moe.drop_by", self.drop_by, ("score", "position"))
         require(
             self.capacity_factor is not None or not self.pad_to_capacity,
             "moe.pad_to_capacity=true needs a capacity to pad to. Set moe.capacity_factor, for example to 1.25.",
         )
         require_non_negative("moe", self, "num_shared")
+        require(
+            not self.shared_gate or self.num_shared or self.shared_width,
+            "moe.shared_gate=true needs a shared expert to gate. Set moe.num_shared or moe.shared_width.",
+        )
         require_choice("moe.activation", self.activation, ACTIVATIONS)
         require(
             self.activation_limit is None or self.activation in DEFAULT_LIMITS,
             f"moe.activation_limit={self.activation_limit} has no effect on moe.activation={self.activation}. "
             f"Remove it, or choose {' or '.join(DEFAULT_LIMITS)}.",
         )
+
+    def shared_size(self, expert_width: int) -> int:
+        """The inner width of the one MLP that is all the shared experts."""
+        return self.shared_width or self.num_shared * expert_width
 
 
 @dataclass(kw_only=True)

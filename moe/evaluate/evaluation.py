@@ -46,10 +46,14 @@ def evaluate(outputs: Outputs, config: Config) -> dict[str, Any] | None:
     """The results, on the first rank. What it says on the way goes to stderr."""
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack, torch.no_grad():
         config = resolve(_for_scoring(config))
+        require(
+            config.model.moe_layers or not (outputs.page or outputs.experts),
+            f"{config.init_from} is a dense model, so it has no experts to show. Leave out --experts and --page.",
+        )
         corpus = load_on_ranks(config, lambda: load_for_scoring(config.data))
         for source in corpus.sources:
             describe_packing(source, config.data, source.validation)
-        layers, sinks = list(config.model.moe_layers), list[Sink]()
+        layers, sinks = config.model.moe_layers, list[Sink]()
         sample = Sample(len(corpus.sources))
         if outputs.page and rank() == 0:
             sinks.append(sample.add)

@@ -32,12 +32,13 @@ def results_of(config: Config, corpus: Corpus, scores: Sequence[Score]) -> dict[
 
 def results_table(results: dict[str, Any]) -> Table:
     named = [*results["sources"].items(), ("(all)", results)]
-    rows = [[name, *(format(each[key], form) for key, form in _FORMATS.items())] for name, each in named]
-    return Table(["source", *(key.replace("_", " ") for key in _FORMATS)], rows, len(_FORMATS))
+    keys = [key for key in _FORMATS if key in results]  # a dense model has no routing
+    rows = [[name, *(format(each[key], _FORMATS[key]) for key in keys)] for name, each in named]
+    return Table(["source", *(key.replace("_", " ") for key in keys)], rows, len(keys))
 
 
 def _measures(score: Score) -> dict[str, float]:
-    health = {name: measure(score.counts).mean().item() for name, measure in _HEALTH.items()}
+    health = {name: measure(score.counts).mean().item() for name, measure in _HEALTH.items() if len(score.counts)}
     return {
         "loss": score.loss,
         "tokens": score.tokens,

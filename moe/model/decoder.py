@@ -1,20 +1,19 @@
-"""The decoder. By its config it is GLM-4.5, DeepSeek-V3, Qwen3-MoE, Mixtral or OLMoE."""
+"""The decoder. Its config makes it any of the model families."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from moe.config.model import Architecture
-from moe.experts.activations import Activation
 from moe.experts.backend import compute_dtype
 from moe.kernels.policy import FUSED, policy_for
-from moe.model.attention import Attention, RMSNorm, document_spans
-from moe.model.latent_attention import LatentAttention
-from moe.model.mlp import MLP
+from moe.model.attending import KeyValueCache, document_spans
+from moe.model.attention import RMSNorm
+from moe.model.block import Block
 from moe.model.moe_layer import MoELayer
+from moe.model.mtp import MtpLayer, ahead
 from moe.model.roles import with_role
 from moe.model.rotary import rotary_table
 from moe.routing.choice import TokenRouting
@@ -23,8 +22,9 @@ from moe.routing.stats import RoutingStats
 
 class DecoderOutput(NamedTuple):
     logits: Tensor  # [B, S, V]
-    stats: RoutingStats  # stacked over the L MoE layers
+    stats: RoutingStats  # stacked over the L MoE layers, of which a dense model has none
     routings: list[TokenRouting]  # of each of those, if they were asked for
+    mtp_logits: tuple[Tensor, ...] = ()  # [B, S, V] for each depth
 
 
 class Replay(NamedTuple):
@@ -34,40 +34,19 @@ class Replay(NamedTuple):
     dropped: Tensor
 
 
-class Block(nn.Module):
-    def __init__(self, config: Architecture, is_sparse: bool) -> None:
+class TiedHead(nn.Module):
+    """Multiplies by the embedding's matrix, which stays that module's alone, so that it is stored and sharded once."""
+
+    def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__()
-        model, moe = config.model, config.moe
-        self.is_sparse, self.recompute = is_sparse, model.recompute
-        self.input_layernorm = RMSNorm(model.hidden, model.norm_eps)
-        self.self_attn = Attention(model) if model.kv_rank is None else LatentAttention(model, model.kv_rank)
-        self.post_attention_layernorm = RMSNorm(model.hidden, model.norm_eps)
-        self.mlp: MoELayer | MLP
-        if is_sparse:
-            self.mlp = MoELayer(
-                model.hidden,
-                model.expert_width,
-                moe=moe,
-                topk=config.topk,
-                router=config.router,
-                backend=config.backend,
-            )
-        else:
-            activation = Activation(moe.activation, moe.activation_limit)
-            self.mlp = with_role("dense_mlp", MLP(model.hidden, model.dense_size, activation))
+        self._embedding, self.out_features = (embedding,), embedding.num_embeddings
 
-    def forward(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, **routing: Any) -> tuple[Any, ...]:
-        """The new hidden states, and then whatever else the MoE layer returns. `routing` is for that layer."""
-        if self.recompute:
-            compute = functools.partial(self._compute, **routing)
-            return checkpoint(compute, hidden, rotary, spans, use_reentrant=False, preserve_rng_state=False)
-        return self._compute(hidden, rotary, spans, **routing)
+    @property
+    def weight(self) -> Tensor:
+        return self._embedding[0].weight
 
-    def _compute(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, **routing: Any) -> tuple[Any, ...]:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), rotary, spans)
-        normed = self.post_attention_layernorm(hidden)
-        update, *others = self.mlp(normed, **routing) if self.is_sparse else (self.mlp(normed),)
-        return hidden + update, *others
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.weight)
 
 
 class Decoder(nn.Module):
@@ -76,11 +55,16 @@ class Decoder(nn.Module):
     def __init__(self, config: Architecture, vocab_size: int) -> None:
         super().__init__()
         self.config = model = config.model
-        self.score = config.router.score
+        self.score, self._experts, self._k = config.router.score, config.moe.num_experts, config.topk.k
         self.embed_tokens = with_role("embedding", nn.Embedding(vocab_size, model.hidden))
-        self.layers = nn.ModuleList(Block(config, index >= model.dense_layers) for index in range(model.layers))
+        self.layers = nn.ModuleList(Block(config, index) for index in range(model.layers))
         self.norm = RMSNorm(model.hidden, model.norm_eps)
-        self.lm_head = with_role("head", nn.Linear(model.hidden, vocab_size, bias=False))
+        self.lm_head = (
+            TiedHead(self.embed_tokens)
+            if model.tie_embeddings
+            else with_role("head", nn.Linear(model.hidden, vocab_size, bias=False))
+        )
+        self.mtp = nn.ModuleList(MtpLayer(config, model.layers + depth) for depth in range(model.mtp_depth))
         policy_for(config.backend.name).apply_to(self)
 
     def forward(
@@ -92,26 +76,47 @@ class Decoder(nn.Module):
         documents: Tensor | None = None,
         replay: Replay | None = None,
         with_routing: bool = False,
+        cache: KeyValueCache | None = None,
     ) -> DecoderOutput:
-        """`tokens` is [B, S], and the next three are as in `moe.data.stream.Batch`."""
-        hidden = self.embed_tokens(tokens)
-        hidden = hidden.to(compute_dtype(hidden))
+        """`tokens` is [B, S], and the next three are as in `moe.data.stream.Batch`. They follow those in `cache`."""
         if positions is None:
-            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+            first = 0 if cache is None else cache.length
+            positions = torch.arange(first, first + tokens.shape[1], device=tokens.device)[None]
         rotary, spans = rotary_table(self.config, positions), None if documents is None else document_spans(documents)
         layers: list[RoutingStats] = []
         routings = []
-        for block in self.layers:
+
+        def through(block: nn.Module, hidden: Tensor) -> Tensor:
             if not block.is_sparse:
-                (hidden,) = block(hidden, rotary, spans)
-                continue
+                return block(hidden, rotary, spans, cache)[0]
             given = {} if replay is None else {name: field[len(layers)] for name, field in replay._asdict().items()}
-            hidden, stats, *more = block(hidden, rotary, spans, mask=mask, with_routing=with_routing, **given)
+            hidden, stats, *more = block(hidden, rotary, spans, cache, mask=mask, with_routing=with_routing, **given)
             layers.append(stats)
             if with_routing:
                 logits, weights = more
                 routings.append(TokenRouting(logits, stats.expert_ids.flatten(0, 1), weights, self.score))
-        return DecoderOutput(self.lm_head(self.norm(hidden)), RoutingStats.stack(layers), routings)
+            return hidden
+
+        hidden = _scaled(self.embed_tokens(tokens), self.config.embedding_scale)
+        hidden = embedded = hidden.to(compute_dtype(hidden))
+        for block in self.layers:
+            hidden = through(block, hidden)
+        finals = [self.norm(hidden)]
+        mtp: Any
+        for depth, mtp in enumerate(self.mtp, 1):
+            finals.append(mtp.norm(through(mtp.block, mtp.join(ahead(embedded, depth, documents), finals[-1]))))
+        logits, *mtp_logits = (self.lm_head(_scaled(final, self.config.logit_scale)) for final in finals)
+        stats = RoutingStats.stack(layers) if layers else RoutingStats.of_no_layer(tokens, self._experts, self._k)
+        return DecoderOutput(logits, stats, routings, tuple(mtp_logits))
+
+    def blocks(self) -> list[Block]:
+        """In the order in which they run, with those of MTP."""
+        return [module for module in self.modules() if isinstance(module, Block)]
+
+    def selection_biases(self) -> Tensor:
+        """[L, E]"""
+        biases = [layer.router.selection_bias for layer in self.moe_layers()]
+        return torch.stack(biases) if biases else torch.zeros(0, self._experts, device=self.norm.weight.device)
 
     def moe_layers(self) -> list[MoELayer]:
         return [module for module in self.modules() if isinstance(module, MoELayer)]
@@ -135,3 +140,7 @@ def stored_tensors(architecture: Architecture, selection_bias: bool) -> dict[str
 
 def _count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else tensor * factor

@@ -13,8 +13,11 @@ def flops_per_token(config: Config, decoder: Decoder) -> float:
     """Forward and backward, from the active parameters and the head, without recomputation."""
     model = config.model
     per_key = model.heads * (model.head_size + (model.value_dim or model.head_size))
-    attention = model.layers * per_key * config.data.seq_len / 2  # a causal query sees half of the keys
-    return 6 * (decoder.parameter_counts()[1] + decoder.lm_head.weight.numel() + attention)
+    length = config.data.seq_len
+    windows = (min(model.window(layer) or length, length) for layer in range(model.layers + model.mtp_depth))
+    keys = sum(window * (1 - window / (2 * length)) for window in windows)  # that a query sees, on average
+    heads = (1 + model.mtp_depth) * decoder.lm_head.weight.numel()
+    return 6 * (decoder.parameter_counts()[1] + heads + per_key * keys)
 
 
 def peak_tokens_per_second(config: Config, decoder: Decoder, device: torch.device) -> float | None:

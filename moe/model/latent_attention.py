@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
 from moe.kernels.policy import FUSED
-from moe.model.attention import RMSNorm, attend
+from moe.model.attending import KeyValueCache, attend
+from moe.model.attention import RMSNorm
 from moe.model.rotary import rotate, yarn_gain
 
 _LATENT_EPS = 1e-6  # whatever the other norms have, as in transformers
@@ -29,9 +30,10 @@ class LatentAttention(nn.Module):
         self.kv_a_layernorm = RMSNorm(kv_rank, _LATENT_EPS)
         self.kv_b_proj = nn.Linear(kv_rank, config.heads * (self.plain_size + self.value_size), bias=False)
         self.o_proj = nn.Linear(config.heads * self.value_size, config.hidden, bias=False)
-        self.scale = config.head_size**-0.5 * yarn_gain(config, config.yarn_mscale_all_dim) ** 2
+        gain = yarn_gain(config, config.yarn_mscale_all_dim)
+        self.scale = (config.attention_scale or config.head_size**-0.5) * gain**2
 
-    def forward(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, cache: KeyValueCache | None) -> Tensor:
         config = self.config
         query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden))) if config.q_rank else self.q_proj(hidden)
         query, turning_query = query.unflatten(-1, (config.heads, -1)).split([self.plain_size, config.rotary_size], -1)
@@ -41,6 +43,8 @@ class LatentAttention(nn.Module):
 
         query = torch.cat([query, self._rotate(turning_query, rotary)], -1)
         key = torch.cat([key, self._rotate(turning_key[:, :, None], rotary).expand_as(turning_query)], -1)
+        if cache is not None:
+            key, value = cache.extend(self, key, value)
         return self.o_proj(attend(query, key, value, spans, self.kernels, self.scale))
 
     def _rotate(self, heads: Tensor, rotary: Tensor) -> Tensor:

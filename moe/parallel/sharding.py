@@ -20,14 +20,19 @@ DtypeOfRole = Callable[[str], torch.dtype]
 def shard_decoder(decoder: Any, meshes: Meshes, config: ParallelConfig, dtype_of: DtypeOfRole) -> None:
     """Weights are gathered in the dtype of their role. Gradients are **summed** over ranks, in fp32."""
     dtype = dtype_of("attention")  # FSDP2 has one for each unit, and only the gates and the experts are units apart
-    stages = [[_shard(decoder.embed_tokens, meshes.dense, dtype)]]
-    for block in decoder.layers:
+    model = decoder.config
+    # What a pass uses twice stays in the decoder's own unit, which is gathered for all of it.
+    first = [] if model.tie_embeddings else [decoder.embed_tokens]
+    last = [] if model.mtp_depth else [decoder.norm] if model.tie_embeddings else [decoder.norm, decoder.lm_head]
+    stages = [[_shard(module, meshes.dense, dtype) for module in first]]
+    for block in decoder.blocks():
         inner = _shard_moe_layer(block.mlp, meshes, config.dispatcher, dtype_of) if block.is_sparse else []
         stages.append([_shard(block, meshes.dense, dtype), *inner])
-    stages.append([_shard(module, meshes.dense, dtype) for module in (decoder.norm, decoder.lm_head)])
-    _shard(decoder, meshes.dense, dtype)
+    stages.append([_shard(module, meshes.dense, dtype) for module in last])
+    # FSDP2 would leave a root's weights gathered after a pass with no backward, where a checkpoint would find them.
+    _shard(decoder, meshes.dense, dtype, reshard_after_forward=True)
     if config.prefetch:
-        _prefetch(stages)
+        _prefetch([stage for stage in stages if stage])
 
 
 def _shard_moe_layer(layer: Any, meshes: Meshes, dispatcher: str, dtype_of: DtypeOfRole) -> list[FSDPModule]:

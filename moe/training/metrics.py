@@ -24,7 +24,7 @@ def describe_tokens(consumed: Consumed) -> dict[str, float]:
 
 def describe_validation(
     sources: Sequence[Source], scores: Sequence[Score], layers: Sequence[int]
-) -> tuple[dict[str, float], ExpertLoad]:
+) -> tuple[dict[str, float], ExpertLoad | None]:
     """The totals weigh each source as training does, whatever the size of its held-out part."""
     weights = [source.weight / sum(each.weight for each in sources) for source in sources]
     named = {source.name: score for source, score in zip(sources, scores, strict=True) if source.name is not None}
@@ -32,19 +32,18 @@ def describe_validation(
     bytes_per_token = sum(
         weight * max(1, score.bytes) / max(1, score.tokens) for weight, score in zip(weights, scores, strict=True)
     )
+    metrics = {"val/loss": loss, "val/bits_per_byte": loss / math.log(2) / bytes_per_token}
+    by_source = {f"val_loss/{name}": score.loss for name, score in named.items()}
+    if not layers:
+        return metrics | by_source, None
     slots = [int(score.counts[0].sum()) for score in scores]
     scaled = (
         each.counts.double() * weight * sum(slots) / own
         for each, weight, own in zip(scores, weights, slots, strict=True)
     )
     counts = torch.stack(list(scaled)).sum(0).round().long()
-    metrics = {
-        "val/loss": loss,
-        "val/bits_per_byte": loss / math.log(2) / bytes_per_token,
-        "val/max_violation": max_violation(counts).mean().item(),
-        **{f"val_loss/{name}": score.loss for name, score in named.items()},
-    }
-    return metrics, ExpertLoad(
+    metrics["val/max_violation"] = max_violation(counts).mean().item()
+    return metrics | by_source, ExpertLoad(
         list(layers), counts.tolist(), {name: each.counts.tolist() for name, each in named.items()}
     )
 
@@ -52,14 +51,15 @@ def describe_validation(
 def describe_step(config: Config, decoder: Decoder, step: int, totals: StepTotals) -> dict[str, float]:
     balance, device = config.balance, totals.counts.device
     metrics = {f"schedule/{name}": balance.strength(name, step) for name in balance.schedule}
+    if device.type == "cuda":
+        metrics["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(device)
+    if not config.model.moe_layers:
+        return metrics
     if config.moe.capacity_factor is not None:
         metrics["moe/dropped_share"] = (totals.dropped / totals.counts.sum()).item()
     if config.layout.ep > 1:
         metrics["perf/dispatch_bytes"] = totals.bytes_sent.item()
-    if device.type == "cuda":
-        metrics["perf/peak_memory_bytes"] = torch.cuda.max_memory_allocated(device)
-    biases = torch.stack([layer.router.selection_bias for layer in decoder.moe_layers()])
-    return metrics | routing_metrics(totals, biases.cpu(), config.model.moe_layers)
+    return metrics | routing_metrics(totals, decoder.selection_biases().cpu(), config.model.moe_layers)
 
 
 def routing_metrics(totals: StepTotals, biases: Tensor, layers: Sequence[int]) -> dict[str, float]:

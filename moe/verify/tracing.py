@@ -149,7 +149,7 @@ class TracedModel(LanguageModel):
         return {name: _gather_whole(parameter) for name, parameter in self.decoder.named_parameters()}
 
     def _biases(self) -> Tensor:
-        return torch.stack([layer.router.selection_bias.cpu() for layer in self.decoder.moe_layers()])
+        return self.decoder.selection_biases().cpu()
 
 
 def _sequences(inputs: Tensor) -> list[tuple[int, ...]]:

@@ -40,8 +40,12 @@ def shrink(config: Config) -> Config:
 
     Each rank has three micro-batches, since a CUDA graph runs the first, records the second and repeats for the third.
     """
-    model, balance, dense = config.model, config.balance, min(config.model.dense_layers, 1)
-    sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": dense + 2, "dense_layers": dense}
+    model, balance = config.model, config.balance
+    dense = int(model.dense_layers > 0 or model.moe_every > 1)
+    sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": dense + 2, "moe_every": 1}
+    sizes["dense_layers"] = dense + 2 if model.dense_layers == model.layers else dense
+    if model.sliding_window:
+        sizes |= {"sliding_window": 12, "sliding_layers": model.sliding_layers and [0]}
     heads: dict[str, Any] = {"heads": 4, "kv_heads": 4 if model.num_kv_heads == model.heads else 2, "head_dim": 32}
     heads["rotary_dim"] = 32 if model.rotary_size == model.head_size else 16
     if model.kv_rank is not None:
@@ -51,7 +55,11 @@ def shrink(config: Config) -> Config:
         model=replace(model, **sizes, **heads, vocab_size=None, dense_width=None, init_std=0.02),
         data=replace(config.data, seq_len=32, micro_batch=2, global_batch=6 * config.trainer.world_size),
         # Faint coefficients, and a limit that no small model reaches, would hide a fault in what they govern.
-        moe=replace(config.moe, activation_limit=0.6 if config.moe.activation in DEFAULT_LIMITS else None),
+        moe=replace(
+            config.moe,
+            activation_limit=0.6 if config.moe.activation in DEFAULT_LIMITS else None,
+            shared_width=config.moe.shared_width and 64,
+        ),
         balance=replace(
             balance,
             aux_coeff=balance.aux_coeff and max(balance.aux_coeff, 0.1),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe.kernels.attention import operators
-from moe.model.attention import document_spans
+from moe.model.attending import document_spans
 from tests.support import assert_close
 
 SCALE = 0.3

@@ -1,5 +1,6 @@
 """Attention within documents as two `torch.library` operators. Triton is imported when one first runs."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,9 +9,38 @@ from torch import Tensor
 LARGEST_HEAD = 256
 
 
-def attend_within(query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float) -> Tensor:
-    """Each [B, S, heads, size]. `spans` [2, B, S] has where each token's document starts, and where the next does."""
-    return forward(query, key, value, spans, scale)[0]
+def attend_within(
+    query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, sinks: Tensor | None = None
+) -> Tensor:
+    """Each [B, S, heads, size]. `spans` [2, B, S] has the first key of each query, and the end of each key's queries.
+
+    `sinks` [heads] are logits that join each softmax.
+    """
+    if sinks is None:
+        return forward(query, key, value, spans, scale)[0]
+    return _WithSinks.apply(query, key, value, spans, scale, sinks.float())
+
+
+class _WithSinks(torch.autograd.Function):
+    """A sink only adds to the softmax's denominator. Given the larger one, the backward kernels need no change."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float, sinks: Tensor
+    ) -> Tensor:
+        output, of_keys = forward(query, key, value, spans, scale)
+        of_sinks = sinks[:, None] * math.log2(math.e)
+        log_sums = torch.logaddexp2(of_keys, of_sinks)
+        output = (output * (of_keys - log_sums).exp2().mT[..., None]).to(output.dtype).contiguous()
+        ctx.scale = scale
+        ctx.save_for_backward(of_sinks, output, log_sums, query, key, value, spans)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        of_sinks, output, log_sums, *inputs = ctx.saved_tensors
+        by_query = (of_sinks - log_sums).exp2() * (grad.float() * output).sum(-1).mT  # [B, heads, S]
+        return *backward(grad, output, log_sums, *inputs, ctx.scale), None, None, -by_query.sum((0, 2))
 
 
 def _run_forward(query: Tensor, key: Tensor, value: Tensor, spans: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -32,9 +32,8 @@ class Reporter(StepCallback):
         if not (row := module.metrics):
             return
         self.logger.write_row(trainer.global_step, row, module.load)
-        status = (
-            f"loss {row['train/loss']:.4f}, aux {row['train/aux_loss']:.3f}, {row['perf/tokens_per_s']:,.0f} tokens/s"
-        )
+        aux = f", aux {row['train/aux_loss']:.3f}" if "train/aux_loss" in row else ""
+        status = f"loss {row['train/loss']:.4f}{aux}, {row['perf/tokens_per_s']:,.0f} tokens/s"
         self.bar.set_postfix_str(status, refresh=False)
         validation = f", val loss {row['val/loss']:.4f}" if "val/loss" in row else ""
         if validation or self.bar.disable:  # without a terminal, lines take the bar's place

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from moe.config.balance import BalanceConfig
+from moe.config.schema import Config
 from moe.data.stream import Batch
 from moe.kernels.policy import KernelPolicy
 from moe.model.decoder import DecoderOutput
 from moe.model.loss import cross_entropy_sum
+from moe.model.mtp import ahead
 from moe.parallel.collectives import sum_over_ranks
 from moe.registry import LOSSES
 from moe.routing.balance import aux_loss_sum
@@ -54,6 +56,27 @@ class CrossEntropy(Term):
 
     def sums(self, output: DecoderOutput, batch: Batch) -> Tensor:
         return cross_entropy_sum(output.logits, batch.targets, batch.counted, self._kernels)
+
+
+class MtpLoss(Term):
+    """The cross-entropy of the tokens further ahead, as one mean over all depths."""
+
+    name, strength = "mtp_loss", "mtp_coeff"
+
+    def __init__(self, depth: int, kernels: KernelPolicy) -> None:
+        self._depths, self._kernels = range(1, depth + 1), kernels
+
+    def tokens(self, batch: Batch) -> Tensor:
+        """[depths, B, S]"""
+        counted = torch.ones_like(batch.targets, dtype=torch.bool) if batch.counted is None else batch.counted
+        return torch.stack([ahead(counted, depth, batch.documents) for depth in self._depths])
+
+    def sums(self, output: DecoderOutput, batch: Batch) -> Tensor:
+        sums = [
+            cross_entropy_sum(logits, ahead(batch.targets, depth, None), counted, self._kernels)
+            for depth, logits, counted in zip(self._depths, output.mtp_logits, self.tokens(batch), strict=True)
+        ]
+        return torch.stack(sums).sum()
 
 
 class AuxLoss(Term):
@@ -120,9 +143,21 @@ class RegisteredLoss(Term):
         return (losses if batch.mask is None else losses.masked_fill(~batch.mask.flatten(), 0)).sum(1)
 
 
-def build_terms(balance: BalanceConfig, kernels: KernelPolicy) -> list[Term]:
+def terms_of(config: Config, kernels: KernelPolicy) -> list[Term]:
+    model = config.model
     return [
         CrossEntropy(kernels),
+        *([MtpLoss(model.mtp_depth, kernels)] if model.mtp_depth else []),
+        *(balance_terms(config.balance) if model.moe_layers else []),
+    ]
+
+
+def build_terms(balance: BalanceConfig, kernels: KernelPolicy) -> list[Term]:
+    return [CrossEntropy(kernels), *balance_terms(balance)]
+
+
+def balance_terms(balance: BalanceConfig) -> list[Term]:
+    return [
         GlobalAuxLoss(balance) if balance.scope == "global" else AuxLoss(balance),
         RegisteredLoss("z_loss", "z_coeff"),
         *(RegisteredLoss(name, name) for name in balance.losses),

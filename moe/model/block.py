@@ -1,0 +1,60 @@
+"""One block of the decoder: attention, and then an MoE layer or a dense MLP."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from moe.config.model import Architecture
+from moe.experts.activations import Activation
+from moe.model.attending import KeyValueCache
+from moe.model.attention import Attention, RMSNorm
+from moe.model.latent_attention import LatentAttention
+from moe.model.mlp import MLP
+from moe.model.moe_layer import MoELayer
+from moe.model.roles import with_role
+
+
+class Block(nn.Module):
+    def __init__(self, config: Architecture, index: int) -> None:
+        super().__init__()
+        model, moe = config.model, config.moe
+        self.is_sparse = index in model.moe_layers
+        self.recompute, self.residual_scale = model.recompute, model.residual_scale
+        self.input_layernorm = RMSNorm(model.hidden, model.norm_eps)
+        self.self_attn = (
+            Attention(model, model.window(index)) if model.kv_rank is None else LatentAttention(model, model.kv_rank)
+        )
+        self.post_attention_layernorm = RMSNorm(model.hidden, model.norm_eps)
+        self.mlp: MoELayer | MLP
+        if self.is_sparse:
+            self.mlp = MoELayer(
+                model.hidden,
+                model.expert_width,
+                moe=moe,
+                topk=config.topk,
+                router=config.router,
+                backend=config.backend,
+            )
+        else:
+            activation = Activation(moe.activation, moe.activation_limit)
+            self.mlp = with_role("dense_mlp", MLP(model.hidden, config.mlp_width(index), activation))
+
+    def forward(
+        self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, cache: KeyValueCache | None = None, **routing: Any
+    ) -> tuple[Any, ...]:
+        """The new hidden states, and then whatever else the MoE layer returns. `routing` is for that layer."""
+        if self.recompute:
+            compute = functools.partial(self._compute, cache=cache, **routing)
+            return checkpoint(compute, hidden, rotary, spans, use_reentrant=False, preserve_rng_state=False)
+        return self._compute(hidden, rotary, spans, cache, **routing)
+
+    def _compute(
+        self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, cache: KeyValueCache | None, **routing: Any
+    ) -> tuple[Any, ...]:
+        attended = self.self_attn(self.input_layernorm(hidden), rotary, spans, cache)
+        hidden = hidden.add(attended, alpha=self.residual_scale)
+        normed = self.post_attention_layernorm(hidden)
+        update, *others = self.mlp(normed, **routing) if self.is_sparse else (self.mlp(normed),)
+        return hidden.add(update, alpha=self.residual_scale), *others
