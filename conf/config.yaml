@@ -34,6 +34,7 @@ moe:
   capacity_factor: null # an expert takes at most this times an even share of a micro-batch's slots; null drops none
   drop_by: score # a full expert keeps the highest weights (score) or the earliest tokens (position)
   pad_to_capacity: false # size buffers and messages by the capacity, so that no shape depends on the routing
+  hash_layers: 0 # the first so many MoE layers choose their experts by a fixed table of token ids
 
 router:
   score: ??? # softmax, topk_softmax, sigmoid, sqrtsoftplus, or a plug-in's
@@ -53,8 +54,8 @@ balance:
   scope: global # tokens that are balanced together: micro_batch, sequence or global
   global_counts: exact # scope=global under accumulation: exact (an extra forward pass) or running (an estimate)
   z_coeff: 0.0 # times the z-loss summed over layers
-  bias_rate: 0.0 # the selection bias moves this far per optimizer step
-  bias_rule: sign # by the sign of each expert's lack of load, or a plug-in's rule
+  bias_rate: 0.0 # how far the selection bias moves per optimizer step; for bias_rule=quantile, the share of the way
+  bias_rule: sign # sign (of each expert's lack of load), quantile (to where the load is even), or a plug-in's rule
   losses: {} # plug-in losses and their coefficients: +balance.losses.NAME=0.01
   schedule: {} # factors by step, on any of the three strengths or a loss: +balance.schedule.bias_rate=[[900,1],[901,0]]
 
@@ -101,6 +102,12 @@ model:
   init_std: 0.02 # standard deviation of the initial matrices
   recompute: false # recompute each block in backward, to save memory
   compile: false # torch.compile each block
+
+lora:
+  rank: null # of the adapters that train in place of the weights; null is no LoRA. See docs/finetuning.md
+  alpha: 32.0 # an adapter adds alpha / rank times the product of its two factors
+  roles: [attention, dense_mlp, experts, shared_experts] # whose matrices get adapters
+  unfreeze: [] # other roles, which train in full: lora.unfreeze=router
 
 backend:
   permute_fusion: auto # backend=npu: auto, true or false

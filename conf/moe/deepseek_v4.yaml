@@ -1,5 +1,5 @@
 # @package _global_
-# DeepSeek-V4-Flash's MoE layer, without the hash routing of its first three layers. The balance is V3's.
+# DeepSeek-V4-Flash's MoE layer, with V3's balance. Add moe.hash_layers=3 for the hash routing of its first layers.
 defaults:
   - _self_
   - /router: sqrtsoftplus

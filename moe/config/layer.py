@@ -23,6 +23,7 @@ class MoEConfig:
     capacity_factor: float | None = None
     drop_by: str = "score"
     pad_to_capacity: bool = False
+    hash_layers: int = 0
 
     def __post_init__(self) -> None:
         require_within_limits("moe", self)
@@ -32,7 +33,7 @@ class MoEConfig:
             self.capacity_factor is not None or not self.pad_to_capacity,
             "moe.pad_to_capacity=true needs a capacity to pad to. Set moe.capacity_factor, for example to 1.25.",
         )
-        require_non_negative("moe", self, "num_shared")
+        require_non_negative("moe", self, "num_shared", "hash_layers")
         require(
             not self.shared_gate or self.num_shared or self.shared_width,
             "moe.shared_gate=true needs a shared expert to gate. Set moe.num_shared or moe.shared_width.",

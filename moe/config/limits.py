@@ -19,7 +19,7 @@ LIMITS = {
         100: "optim.newton_schulz_steps",
         256: "trainer.devices",
         1024: "model.layers moe.num_shared",
-        4096: "model.heads",
+        4096: "lora.rank model.heads",
         2**16: "model.head_dim model.value_dim model.kv_rank model.q_rank moe.num_experts trainer.num_nodes",
         2**18: "model.hidden model.expert_width",
         2**20: "model.dense_width moe.shared_width moe.capacity_factor model.yarn_factor",

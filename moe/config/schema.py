@@ -7,6 +7,7 @@ from moe.config.balance import BalanceConfig
 from moe.config.data import DataConfig
 from moe.config.layer import check_routing
 from moe.config.layout import Layout, ParallelConfig, arrange
+from moe.config.lora import LoraConfig
 from moe.config.model import Architecture
 from moe.config.optim import OptimConfig
 from moe.config.trainer import DebugConfig, LoggerConfig, TrainerConfig
@@ -24,6 +25,7 @@ class Config(Architecture):
     optim: OptimConfig
     trainer: TrainerConfig
     logger: LoggerConfig
+    lora: LoraConfig = field(default_factory=LoraConfig)
     debug: DebugConfig = field(default_factory=DebugConfig)
     plugins: list[str] = field(default_factory=list)
     callbacks: dict[str, Any] = field(default_factory=dict)  # a name -> its `_target_` and arguments, or None
@@ -46,6 +48,10 @@ class Config(Architecture):
             f"data.micro_batch={self.micro_batch} does not divide the {batch // world} sequences that "
             f"data.global_batch={batch} gives each of {world} rank(s). Choose a divisor.",
         )
+
+    def trains(self, role: str) -> bool:
+        """Whether the weights of that role train themselves, and not through adapters."""
+        return role not in self.optim.freeze and (self.lora.rank is None or role in self.lora.unfreeze)
 
     @property
     def layout(self) -> Layout:
