@@ -119,6 +119,8 @@ parallel:
   ep: 1 # ranks that divide the experts among them; null is all the ranks of a copy
   dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
   prefetch: true # gather the next block's weights while this one computes
+  keep_unsharded: none # for a whole step: none, weights, all (gradients too), or auto for as much as fits
+  max_load: null # all_gather: expert buffers hold this many even shares; a step that overflows them is run again
   collectives: auto # auto (NCCL on GPUs, hccl on NPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
   timeout: "00:30:00" # several ranks: the longest that a step may take before the run counts as hung; or seconds
 

@@ -11,5 +11,6 @@ checkpoint_every: 100 # between checkpoints; null for the last step only
 keep_checkpoints: 2 # the newest so many stay; null keeps all
 keep_best: false # also save at each new lowest val/loss, and keep that checkpoint
 peak_tflops: null # of one device, for perf/mfu; null knows common GPUs in bf16, and logs none for others
+check_memory: true # refuse a run that plainly cannot fit, by `moe plan`'s estimate; false tries anyway
 grad_precision: fp32 # of the sum over micro-batches. bf16 saves 2 bytes a parameter, and auto takes it where it can be had
 cuda_graph: auto # record a micro-batch once as a CUDA graph, and repeat it; auto does so wherever that is safe

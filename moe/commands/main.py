@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "train a model; takes Hydra overrides",
     "verify": "check a routing, backend and layout against the one-process reference; takes Hydra overrides",
     "plan": "estimate parameters, memory, FLOPs and traffic, and whether they fit; takes Hydra overrides",
+    "rehearse": "run one rank of any layout on one device, for its memory, speed and traffic; takes Hydra overrides",
     "prepare": "tokenize a corpus ahead of time; takes Hydra overrides",
     "eval": "score a text with a trained model, and see its experts at work: moe eval RUN data.path=FILES",
     "export": "write a run as a Hugging Face folder: moe export RUN OUT",

@@ -1,5 +1,6 @@
 """How the ranks are arranged. conf/config.yaml explains each key."""
 
+import math
 from dataclasses import dataclass
 
 from moe.config.trainer import seconds_of
@@ -17,10 +18,17 @@ class ParallelConfig:
     prefetch: bool
     collectives: str
     timeout: str = "00:30:00"
+    keep_unsharded: str = "none"
+    max_load: float | None = None
 
     def __post_init__(self) -> None:
         require_positive("parallel", self, "replicate", "ep")
+        require(
+            self.max_load is None or (1 <= self.max_load < math.inf and self.dispatcher == "all_gather"),
+            f"parallel.max_load={self.max_load} must be null, or 1 or more with parallel.dispatcher=all_gather.",
+        )
         require_choice("parallel.dispatcher", self.dispatcher, ("all_to_all", "all_gather"))
+        require_choice("parallel.keep_unsharded", self.keep_unsharded, ("none", "weights", "all", "auto"))
         require_choice("parallel.collectives", self.collectives, ("auto", "gloo"))
         require(
             0 < self.timeout_seconds <= _LONGEST_TIMEOUT,

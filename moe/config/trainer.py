@@ -34,6 +34,7 @@ class TrainerConfig:
     keep_checkpoints: int | None
     keep_best: bool = False
     peak_tflops: float | None = None
+    check_memory: bool = True
     grad_precision: str = "fp32"
     cuda_graph: bool | str = "auto"
 
