@@ -56,8 +56,9 @@ balance:
   z_coeff: 0.0 # times the z-loss summed over layers
   bias_rate: 0.0 # how far the selection bias moves per optimizer step; for bias_rule=quantile, the share of the way
   bias_rule: sign # sign (of each expert's lack of load), quantile (to where the load is even), or a plug-in's rule
+  mtp_coeff: 0.3 # times the loss of multi-token prediction, if model.mtp_depth is above 0
   losses: {} # plug-in losses and their coefficients: +balance.losses.NAME=0.01
-  schedule: {} # factors by step, on any of the three strengths or a loss: +balance.schedule.bias_rate=[[900,1],[901,0]]
+  schedule: {} # factors by step, on any of those strengths or a loss: +balance.schedule.bias_rate=[[900,1],[901,0]]
 
 model:
   vocab_size: null # null is the tokenizer's

@@ -21,17 +21,19 @@ class BalanceConfig:
     z_coeff: float = 0.0
     bias_rate: float = 0.0
     bias_rule: str = "sign"
+    mtp_coeff: float = 0.3
     losses: dict[str, float] = field(default_factory=dict)
     schedule: dict[str, Any] = field(default_factory=dict)  # a strength's name -> [[step, factor], ...]
 
     def __post_init__(self) -> None:
-        require_non_negative("balance", self, "aux_coeff", "z_coeff", "bias_rate")
+        require_non_negative("balance", self, "aux_coeff", "z_coeff", "bias_rate", "mtp_coeff")
         require_choice("balance.scope", self.scope, SCOPES)
         require_choice("balance.global_counts", self.global_counts, ("exact", "running"))
         BIAS_RULES.require(self.bias_rule)
         for name, coefficient in self.losses.items():
             require(
-                name not in ("aux_loss", "z_loss"), f"balance.losses.{name} has its own key: balance.{name[:-4]}coeff."
+                name not in ("aux_loss", "z_loss", "mtp_loss"),
+                f"balance.losses.{name} has its own key: balance.{name[:-4]}coeff.",
             )
             LOSSES.require(name)
             require(math.isfinite(coefficient), f"balance.losses.{name}={coefficient} must be a finite number.")
@@ -52,7 +54,7 @@ class BalanceConfig:
     @property
     def strengths(self) -> dict[str, float]:
         """All that `schedule` can scale."""
-        return {"aux_coeff": self.aux_coeff, "z_coeff": self.z_coeff, "bias_rate": self.bias_rate} | self.losses
+        return {name: getattr(self, name) for name in ("aux_coeff", "z_coeff", "bias_rate", "mtp_coeff")} | self.losses
 
     def strength(self, name: str, step: int) -> float:
         """Its factor is linear between two points of its schedule, and constant before the first and after the last."""

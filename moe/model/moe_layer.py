@@ -44,9 +44,9 @@ class MoELayer(nn.Module):
         self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate)
         self.experts = Experts(hidden, expert_width, moe, backend)
         self.shared_experts = None
-        if moe.num_shared:
-            shared = MLP(hidden, moe.num_shared * expert_width, self.experts.activation)
-            self.shared_experts = with_role("shared_experts", shared)
+        if width := moe.shared_size(expert_width):
+            self.shared_experts = with_role("shared_experts", MLP(hidden, width, self.experts.activation))
+        self.shared_gate = with_role("shared_experts", nn.Linear(hidden, 1, bias=False)) if moe.shared_gate else None
         self.dispatcher: Dispatcher = LocalDispatcher(moe.num_experts)
         policy_for(backend.name).apply_to(self)
 
@@ -88,7 +88,7 @@ class MoELayer(nn.Module):
         shared = None if self.shared_experts is None else self.shared_experts(tokens)  # while the tokens travel
         output = transfer.finish(self.experts)
         if shared is not None:
-            output = output + shared
+            output = output + (shared if self.shared_gate is None else shared * self.shared_gate(tokens).sigmoid())
         if padding is not None:
             output = output.masked_fill(padding, 0)
         results = output.view_as(hidden), stats.updated(bytes_sent=stats.bytes_sent + transfer.bytes_sent)

@@ -26,6 +26,13 @@ class RoutingStats(NamedTuple):
     def stack(layers: Sequence["RoutingStats"]) -> "RoutingStats":
         return RoutingStats(*(torch.stack(field) for field in zip(*layers, strict=True)))
 
+    @staticmethod
+    def of_no_layer(tokens: Tensor, experts: int, k: int) -> "RoutingStats":
+        """What `stack` would give for a dense model that is given `tokens` [B, S]."""
+        by_slot, by_row = tokens.new_zeros(0, *tokens.shape, k), tokens.new_zeros(0, len(tokens))
+        counts, sums = tokens.new_zeros(0, len(tokens), experts), by_row.float()
+        return RoutingStats(by_slot, by_slot.bool(), counts, counts.float(), sums, sums, by_row, tokens.new_zeros(0))
+
     def updated(self, **fields: Tensor) -> "RoutingStats":
         """`_replace`, whose result torch 2.11 cannot return from a compiled graph."""
         return RoutingStats(*(fields.get(name, value) for name, value in zip(self._fields, self, strict=True)))

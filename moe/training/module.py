@@ -23,7 +23,7 @@ from moe.training.scoring import Scorer
 from moe.training.step.divergence import DivergenceGuard, require_finite
 from moe.training.step.objective import Objective
 from moe.training.step.runners import CudaGraphStep, EagerStep
-from moe.training.step.terms import build_terms
+from moe.training.step.terms import terms_of
 
 
 class LanguageModel(LightningModule):
@@ -62,7 +62,7 @@ class LanguageModel(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}
 
     def configure_objective(self, kind: type[Objective] = Objective) -> Objective:
-        terms = build_terms(self.config.balance, self.decoder.kernels)
+        terms = terms_of(self.config, self.decoder.kernels)
         return kind(terms, self.config.balance, self, self.manual_backward, self.device)
 
     def on_fit_start(self) -> None:
@@ -94,7 +94,8 @@ class LanguageModel(LightningModule):
         moved = self._moved_biases(step, self._totals.counts)
         self.guard.watch(step, self._scalars | {"the selection bias": moved.sum()})
         self._update_weights(norm)
-        copy_each(biases, torch.where(self.guard.tripped, torch.stack(biases), moved).unbind())
+        if biases:
+            copy_each(biases, torch.where(self.guard.tripped, self.decoder.selection_biases(), moved).unbind())
         self.trainer.callback_metrics.update(self._scalars)  # `self.log` would cost a small model a sixth of its step
         return {"loss": self._scalars["train/loss"]}
 
@@ -111,8 +112,8 @@ class LanguageModel(LightningModule):
     def _moved_biases(self, step: int, counts: Tensor) -> Tensor:
         """[L, E]: as they will be after this step."""
         balance, routers = self.config.balance, [layer.router for layer in self.decoder.moe_layers()]
-        if not (rate := balance.strength("bias_rate", step)) or "router" in self.config.optim.freeze:
-            return torch.stack([router.selection_bias for router in routers])
+        if not (rate := balance.strength("bias_rate", step)) or not routers or not self.config.trains("router"):
+            return self.decoder.selection_biases()
         pairs = zip(routers, counts, strict=True)
         return torch.stack([router.moved_bias(own, rate, balance.bias_rule) for router, own in pairs])
 
