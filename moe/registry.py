@@ -42,6 +42,11 @@ class Loss(Part):
 
 
 @dataclass(frozen=True)
+class BiasRule(Part):
+    statistic: Function | None = None
+
+
+@dataclass(frozen=True)
 class Backend:
     function: Function
     unsupported_reason: Callable[[Any], str | None]
@@ -122,9 +127,14 @@ SELECTIONS = Registry[Part]("topk.selection", {"topk": "moe.routing.topk"})
 LOSSES = Registry[Loss](
     "balance.losses",
     {"z_loss": "moe.routing.balance"},
-    reserved=("loss", "aux_loss", "grad_norm", "lr", "tokens", "aux_coeff", "z_coeff", "bias_rate"),  # metrics and keys
+    reserved=(  # metrics and keys
+        *("loss", "aux_loss", "mtp_loss", "grad_norm", "lr", "tokens"),
+        *("aux_coeff", "z_coeff", "mtp_coeff", "bias_rate"),
+    ),
 )
-BIAS_RULES = Registry[Part]("balance.bias_rule", {"sign": "moe.routing.balance"})
+BIAS_RULES = Registry[BiasRule](
+    "balance.bias_rule", {"sign": "moe.routing.balance", "quantile": "moe.routing.quantile"}
+)
 BACKENDS = Registry[Backend](
     "backend",
     {
@@ -165,9 +175,13 @@ def register_loss(name: str, *, capturable: bool = False, summed_in: str | None 
     return LOSSES.decorator(name, lambda function: Loss(function, capturable, summed_in))
 
 
-def register_bias_rule(name: str) -> Callable[[F], F]:
-    """For `balance.bias_rule`: (one layer's bias [E], the step's counts [E], the rate) -> its next bias [E]."""
-    return BIAS_RULES.decorator(name, Part)
+def register_bias_rule(name: str, *, statistic: Function | None = None, capturable: bool = False) -> Callable[[F], F]:
+    """For `balance.bias_rule`: (one layer's bias [E], the step's counts [E], the rate) -> its next bias [E].
+
+    `statistic` maps one micro-batch's `ScoredTokens` to a tensor, whose sum over the global batch is then a fourth
+    argument. It alone runs inside a micro-batch, and so it alone need be `capturable`.
+    """
+    return BIAS_RULES.decorator(name, lambda function: BiasRule(function, capturable or statistic is None, statistic))
 
 
 def register_backend(

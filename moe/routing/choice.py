@@ -1,11 +1,13 @@
 """From logits to experts and weights in plain PyTorch, by whichever parts the config names."""
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe.config.layer import RouterConfig, TopKConfig
+from moe.kernels.policy import KernelPolicy
 from moe.registry import SELECTIONS
 from moe.routing import topk as _  # noqa: F401 - registered now, since torch.compile cannot trace an import
 from moe.routing.scores import log_scores, ranks
@@ -23,6 +25,16 @@ def weigh(logits: Tensor, expert_ids: Tensor, router: RouterConfig) -> tuple[Ten
     chosen = logs.gather(-1, expert_ids)
     weights = chosen.softmax(-1) if router.weights_sum_to_one else chosen.exp()
     return weights * router.scale, logs.softmax(-1)
+
+
+class ScoredTokens(NamedTuple):
+    """What one layer chose from for T tokens, as a bias rule's statistic receives it. Nothing has a gradient."""
+
+    scores: Tensor  # [T, E] fp32: what the selection compares, before the bias is added
+    bias: Tensor  # [E]
+    mask: Tensor  # [T] bool: false at padding
+    topk: TopKConfig
+    kernels: KernelPolicy
 
 
 class TokenRouting:
@@ -47,6 +59,11 @@ class TokenRouting:
     def weights(self) -> Tensor:
         """[T, K]"""
         return self._weights.masked_fill(self._padding, 1 / self._weights.shape[1])
+
+    @property
+    def mask(self) -> Tensor:
+        """[T]: false at padding."""
+        return ~self._padding[:, 0]
 
     @property
     def _padding(self) -> Tensor:

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from moe.config.layer import RouterConfig, TopKConfig, check_routing
+from moe.errors import require
 from moe.internals import KeepsBuffersInFp32
 from moe.kernels.policy import FUSED, kernel_rule
 from moe.kernels.router.operators import fused_routing
 from moe.registry import BIAS_RULES
 from moe.routing.balance import z_loss
-from moe.routing.choice import TokenRouting, choose, weigh
+from moe.routing.choice import ScoredTokens, TokenRouting, choose, weigh
 from moe.routing.gate import Gate
+from moe.routing.scores import ranks
 from moe.routing.stats import RoutingStats
 
 
@@ -80,9 +82,22 @@ class Router(KeepsBuffersInFp32):
         return weights, expert_ids, counts[:, :-1], scores.sum(1), z_sums, top_score_sums, mask.sum(1)
 
     @torch.no_grad()
-    def moved_bias(self, counts: Tensor, rate: float, rule: str) -> Tensor:
-        """After an optimizer step, from counts [E] summed over its micro-batches and ranks."""
-        return BIAS_RULES[rule].function(self.selection_bias.clone(), counts, rate).float()
+    def bias_statistic(self, logits: Tensor, mask: Tensor, rule: str) -> Tensor:
+        """What that rule declares that it needs, of the tokens of `logits` [T, E] that are true in `mask` [T]."""
+        statistic = BIAS_RULES[rule].statistic
+        assert statistic is not None
+        scores = ranks(self.config.score, logits.detach()).float()
+        return statistic(ScoredTokens(scores, self.selection_bias, mask, self.topk, self.kernels))
+
+    @torch.no_grad()
+    def moved_bias(self, counts: Tensor, rate: float, rule: str, statistic: Tensor | None = None) -> Tensor:
+        """After an optimizer step, from counts [E] and the rule's statistic, summed over micro-batches and ranks."""
+        more = () if statistic is None else (statistic,)
+        return BIAS_RULES[rule].function(self.selection_bias.clone(), counts, rate, *more).float()
 
     def update_bias(self, counts: Tensor, rate: float, rule: str = "sign") -> None:
+        require(
+            BIAS_RULES[rule].statistic is None,
+            f"The bias rule {rule} needs more than the counts, which only `moe train` gathers. Use the rule sign.",
+        )
         self.selection_bias.copy_(self.moved_bias(counts, rate, rule))

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from moe.config.schema import Config
 from moe.errors import require
+from moe.kernels.policy import PLAIN
 from moe.registry import BIAS_RULES, LOSSES, SCORES, SELECTIONS, Registry
-from moe.routing.choice import TokenRouting, choose, weigh
+from moe.routing.choice import ScoredTokens, TokenRouting, choose, weigh
+from moe.routing.scores import ranks
 
 
 def try_parts(config: Config, device: torch.device) -> None:
@@ -16,7 +18,8 @@ def try_parts(config: Config, device: torch.device) -> None:
         (SELECTIONS, topk.selection),
         (BIAS_RULES, balance.bias_rule),
     ]
-    if not balance.losses and all(name in parts.built_in for parts, name in chosen):
+    rule = BIAS_RULES[balance.bias_rule]
+    if not balance.losses and rule.statistic is None and all(name in parts.built_in for parts, name in chosen):
         return
     tokens = experts + topk.k + 1  # like no other size, so that a mixed-up axis shows
     logits = torch.randn(tokens, experts, generator=torch.Generator().manual_seed(0)).to(device)
@@ -43,9 +46,15 @@ def try_parts(config: Config, device: torch.device) -> None:
             f"balance.losses.{name} has no gradient, so it would train nothing. To log it, give it a coefficient of 0.",
         )
 
-    bias = BIAS_RULES[balance.bias_rule].function(
-        torch.zeros(experts, device=device), ids.flatten().bincount(minlength=experts), 0.0
-    )
+    bias, more = torch.zeros(experts, device=device), []
+    if rule.statistic is not None:
+        scored = ScoredTokens(ranks(router.score, logits.detach()), bias, routing.mask, topk, PLAIN)
+        more.append(rule.statistic(scored))
+        require(
+            isinstance(more[0], Tensor) and more[0].dtype != torch.bool,
+            f"The statistic of balance.bias_rule={balance.bias_rule} must return a tensor of numbers to add up.",
+        )
+    bias = rule.function(bias, ids.flatten().bincount(minlength=experts), 0.0, *more)
     _require_shape(f"balance.bias_rule={balance.bias_rule}", bias, "[E]", (experts,))
 
 

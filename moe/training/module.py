@@ -20,6 +20,7 @@ from moe.training.optim.adamw import AdamW
 from moe.training.optim.build import build_optimizer
 from moe.training.optim.learning_rate import LearningRate
 from moe.training.scoring import Scorer
+from moe.training.step.bias import BiasUpdate
 from moe.training.step.divergence import DivergenceGuard, require_finite
 from moe.training.step.objective import Objective
 from moe.training.step.runners import CudaGraphStep, EagerStep
@@ -63,9 +64,10 @@ class LanguageModel(LightningModule):
 
     def configure_objective(self, kind: type[Objective] = Objective) -> Objective:
         terms = terms_of(self.config, self.decoder.kernels)
-        return kind(terms, self.config.balance, self, self.manual_backward, self.device)
+        return kind(terms, self.config.balance, self, self.manual_backward, self.device, self._bias_update)
 
     def on_fit_start(self) -> None:
+        self._bias_update = BiasUpdate(self.decoder, self.config)
         self.objective = self.configure_objective()
         self.runner = CudaGraphStep(self.device) if self.config.trainer.cuda_graph else EagerStep()
         self.guard = DivergenceGuard(self.device)
@@ -91,7 +93,7 @@ class LanguageModel(LightningModule):
         self._scalars = {f"train/{name}": value.mean() for name, value in self._totals.terms.items()}
         self._scalars["train/grad_norm"] = norm = gradient_norm(self.decoder.parameters())
         biases = [layer.router.selection_bias for layer in self.decoder.moe_layers()]
-        moved = self._moved_biases(step, self._totals.counts)
+        moved = self._bias_update.moved(step, self._totals.counts)
         self.guard.watch(step, self._scalars | {"the selection bias": moved.sum()})
         self._update_weights(norm)
         if biases:
@@ -108,14 +110,6 @@ class LanguageModel(LightningModule):
             torch.autograd.graph.increment_version(list(self.precision.copies))  # a step through `.data` would not
         optimizer.step()
         self._scheduler.step()
-
-    def _moved_biases(self, step: int, counts: Tensor) -> Tensor:
-        """[L, E]: as they will be after this step."""
-        balance, routers = self.config.balance, [layer.router for layer in self.decoder.moe_layers()]
-        if not (rate := balance.strength("bias_rate", step)) or not routers or not self.config.trains("router"):
-            return self.decoder.selection_biases()
-        pairs = zip(routers, counts, strict=True)
-        return torch.stack([router.moved_bias(own, rate, balance.bias_rule) for router, own in pairs])
 
     @property
     def validates(self) -> bool:

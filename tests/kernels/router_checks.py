@@ -165,6 +165,19 @@ def check_nan(case):
     assert all(torch.equal(result[name][7:], expected[name][7:]) for name in ("ids", "weights", "grad"))
 
 
+def check_thresholds(case):
+    """Quantile balancing's histogram is the plain one, count for count, with padding of NaN and strided inputs."""
+    router, mask = case.router, case.mask.flatten()
+    logits = case.logits.masked_fill(~mask[:, None], torch.nan).T.contiguous().T
+    plain = copy.copy(router)
+    plain.kernels = policy.PLAIN
+    expected = plain.bias_statistic(logits, mask, "quantile")
+    with mock.patch.object(Tensor, "scatter_add_", side_effect=AssertionError("not fused")):
+        assert torch.equal(router.bias_statistic(logits, mask, "quantile"), expected)
+        broken = router.bias_statistic(logits, torch.ones_like(mask), "quantile")
+    assert (expected.sum(1) == mask.sum()).all() and (broken.sum(1) == len(mask)).all()
+
+
 def check_megatron(device, tokens, experts, *settings):
     """Against the plain functions. The logits are an even grid and there is no bias to speak of, so nothing ties."""
     logits = (torch.rand(tokens, experts).argsort(1) * (6 / experts) - 3).to(device)

@@ -103,6 +103,15 @@ def test_nan_never_gives_an_id_out_of_range(run):
 
 
 @pytest.mark.parametrize(
+    ("sequences", "experts", "k", "score"),
+    [((2, 8), 160, 8, "sigmoid"), ((2, 8), 7, 6, "topk_softmax"), ((0, 3), 4, 2, "softmax")],
+    ids=str,
+)
+def test_the_histogram_of_thresholds(run, sequences, experts, k, score):
+    run(checks.check_thresholds, sequences, experts, {"k": k}, score=score)
+
+
+@pytest.mark.parametrize(
     "settings", [(4, False, 3, 2, 2.5, "sigmoid"), (2, True, None, None, None, "softmax")], ids=str
 )
 def test_megatron(interpreted, settings):

@@ -72,6 +72,11 @@ def test_a_cuda_graph_follows_new_logits():
     assert_identical(result, expected)
 
 
+@pytest.mark.parametrize("score", ["sigmoid", "topk_softmax"])
+def test_the_histogram_of_thresholds(score):
+    checks.check_thresholds(glm45((3, 10923), score=score))
+
+
 def test_megatron():
     checks.check_megatron("cuda", 4097, 160, 8, False, None, None, 2.5, "sigmoid")
 

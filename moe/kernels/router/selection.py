@@ -110,3 +110,12 @@ def select(
         best, keys = _take_best(keys, experts)
         ids = tl.where(tl.arange(0, SLOTS) == slot, best, ids)
     return ids, exists & (keys == _GONE)
+
+
+@triton.jit
+def next_best(ranks: tl.tensor, experts: tl.tensor, exists: tl.tensor, k: int) -> tl.tensor:
+    """The largest rank that a plain top-k leaves."""
+    keys = tl.where(exists, _to_keys(ranks), _GONE)
+    for _slot in range(k):
+        _best, keys = _take_best(keys, experts)
+    return _from_keys(tl.max(keys, 0))

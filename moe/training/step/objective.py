@@ -14,6 +14,7 @@ from moe.config.balance import BalanceConfig
 from moe.data.stream import Batch
 from moe.model.decoder import DecoderOutput
 from moe.parallel.collectives import sum_over_ranks
+from moe.training.step.bias import BiasUpdate
 from moe.training.step.terms import Sums, Term
 
 Work = Callable[[Batch], Sums]
@@ -43,7 +44,10 @@ class Objective:
         forward: Forward,
         backward: Callable[[Tensor], None],
         device: torch.device,
+        bias_update: BiasUpdate | None = None,
     ) -> None:
+        self._observer = bias_update if bias_update is not None and bias_update.needs_routings else None
+        self._needs_routings = self._observer is not None or any(term.needs_routings for term in terms)
         self.terms, self._balance, self._forward, self._backward = terms, balance, forward, backward
         self._tokens = torch.ones(len(terms), dtype=torch.int64, device=device)  # that each term is a mean over
         # Each coefficient over those tokens. On the device, where a CUDA graph reads this step's.
@@ -64,7 +68,9 @@ class Objective:
 
     def differentiate(self, batch: Batch) -> Sums:
         """Adds one micro-batch's gradient, and returns what it adds to the totals."""
-        output = self._forward(batch, any(term.needs_routings for term in self.terms))
+        output = self._forward(batch, self._needs_routings)
+        if self._observer is not None:
+            self._observer.observe(output.routings)
         sums = {term.name: term.sums(output, batch) for term in self.terms}
         statistics = self.statistics(output, batch)
         del output  # or the logits would outlive their backward pass
