@@ -14,10 +14,11 @@ from moe.model.latent_attention import LatentAttention
 from moe.model.mlp import MLP
 from moe.model.moe_layer import MoELayer
 from moe.model.roles import with_role
+from moe.routing.hashing import HashTable
 
 
 class Block(nn.Module):
-    def __init__(self, config: Architecture, index: int) -> None:
+    def __init__(self, config: Architecture, index: int, table: HashTable | None = None) -> None:
         super().__init__()
         model, moe = config.model, config.moe
         self.is_sparse = index in model.moe_layers
@@ -36,6 +37,7 @@ class Block(nn.Module):
                 topk=config.topk,
                 router=config.router,
                 backend=config.backend,
+                table=table,
             )
         else:
             activation = Activation(moe.activation, moe.activation_limit)

@@ -17,6 +17,8 @@ from moe.model.mlp import MLP
 from moe.model.roles import with_role
 from moe.parallel.dispatch import Dispatcher, LocalDispatcher
 from moe.routing.capacity import expert_capacity, over_capacity
+from moe.routing.hashing import HashTable
+from moe.routing.replay import check_expert_ids
 from moe.routing.router import Router
 
 
@@ -37,11 +39,12 @@ class MoELayer(nn.Module):
         topk: TopKConfig,
         router: RouterConfig | None = None,
         backend: str | BackendConfig = "auto",
+        table: HashTable | None = None,
     ) -> None:
         super().__init__()
         self.config = moe
         backend = BackendConfig(name=backend) if isinstance(backend, str) else backend
-        self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate)
+        self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate, table)
         self.experts = Experts(hidden, expert_width, moe, backend)
         self.shared_experts = None
         if width := moe.shared_size(expert_width):
@@ -57,13 +60,14 @@ class MoELayer(nn.Module):
         *,
         expert_ids: Tensor | None = None,
         dropped: Tensor | None = None,
+        token_ids: Tensor | None = None,
         with_routing: bool = False,
     ) -> tuple[Any, ...]:
         """The output and the `RoutingStats`, and `with_routing` the logits [T, E] and the weights [T, K] after them.
 
         `hidden` is [B, S, H], or [T, H] for one sequence. `mask` [B, S] or [T] is false at padding, which affects
         nothing, whatever it holds, and comes out as zeros. `expert_ids` and `dropped` [B, S, K] replay the fields of an
-        earlier call's statistics. The call changes nothing in the layer.
+        earlier call's statistics. A layer with a table needs `token_ids` [B, S]. The call changes nothing in the layer.
         """
         self._check(hidden, mask, expert_ids, dropped)
         tokens, sequences = hidden.flatten(0, -2), (math.prod(hidden.shape[:-2]), hidden.shape[-2])
@@ -73,7 +77,7 @@ class MoELayer(nn.Module):
             real = mask.bool().reshape(sequences)
             padding = ~real.reshape(-1, 1)
             tokens = tokens.masked_fill(padding, 0)  # a gradient of 0 times NaN would be NaN
-        given_ids = None if expert_ids is None else expert_ids.flatten(0, -2)
+        given_ids = self._given_ids(expert_ids, token_ids, real.flatten())
         logits, ids, weights, stats = self.router(tokens.unflatten(0, sequences), real, given_ids)
 
         capacity = expert_capacity(len(tokens), self.router.topk.k, self.config)
@@ -93,6 +97,17 @@ class MoELayer(nn.Module):
             output = output.masked_fill(padding, 0)
         results = output.view_as(hidden), stats.updated(bytes_sent=stats.bytes_sent + transfer.bytes_sent)
         return (*results, logits, weights) if with_routing else results
+
+    def _given_ids(self, expert_ids: Tensor | None, token_ids: Tensor | None, real: Tensor) -> Tensor | None:
+        """[T, K], unless the router is to choose."""
+        if expert_ids is not None:
+            check_expert_ids(expert_ids.flatten(0, -2), real, self.config.num_experts)
+            return expert_ids.flatten(0, -2)
+        if self.router.table is None:
+            return None
+        if token_ids is None:
+            raise UserError("This layer routes by a table of token ids. Pass token_ids, or expert_ids.")
+        return self.router.table(token_ids.flatten())
 
     def _check(self, hidden: Tensor, mask: Tensor | None, *by_slot: Tensor | None) -> None:
         gate, positions = self.router.gate, hidden.shape[:-1]

@@ -14,6 +14,7 @@ from moe.registry import BIAS_RULES
 from moe.routing.balance import z_loss
 from moe.routing.choice import ScoredTokens, TokenRouting, choose, weigh
 from moe.routing.gate import Gate
+from moe.routing.hashing import HashTable
 from moe.routing.scores import ranks
 from moe.routing.stats import RoutingStats
 
@@ -30,12 +31,20 @@ class Router(KeepsBuffersInFp32):
     selection_bias: Tensor  # [E] fp32, since bf16 would round its small steps away
 
     def __init__(
-        self, hidden: int, num_experts: int, config: RouterConfig, topk: TopKConfig, gate: str = "matmul"
+        self,
+        hidden: int,
+        num_experts: int,
+        config: RouterConfig,
+        topk: TopKConfig,
+        gate: str = "matmul",
+        table: HashTable | None = None,
     ) -> None:
+        """With a `table`, the token's id chooses its experts, and the gate only weighs them."""
         super().__init__()
         check_routing(num_experts, config, topk)
         self.num_experts, self.config, self.topk = num_experts, config, topk
         self.gate = Gate(hidden, num_experts, config.logit_bias, gate)
+        self.table = table
         self.register_buffer("selection_bias", torch.zeros(num_experts, dtype=torch.float32))
 
     def reset_parameters(self) -> None:
@@ -79,6 +88,8 @@ class Router(KeepsBuffersInFp32):
         z_losses = z_loss(TokenRouting(logits, expert_ids, weights, self.config.score))
         z_sums = z_losses.view_as(mask).masked_fill(~mask, 0).sum(1)
         top_score_sums = scores.detach().amax(-1).sum(1)
+        if self.table is not None:  # no score can move this load, so the aux loss must not pull on them
+            scores = scores.detach()
         return weights, expert_ids, counts[:, :-1], scores.sum(1), z_sums, top_score_sums, mask.sum(1)
 
     @torch.no_grad()
