@@ -7,6 +7,7 @@ import torch
 
 from moe.kernels.attention import operators
 from moe.model.attending import document_spans
+from tests.model import test_attending
 from tests.support import assert_close
 
 SCALE = 0.3
@@ -49,6 +50,11 @@ def test_equals_each_document_alone_in_fp64(on_kernels, lengths, shape):
 @pytest.mark.parametrize("shape", [(16, 2, 128, 128), (4, 4, 64, 64), (4, 4, 192, 128), (2, 1, 256, 256)])
 def test_long_sequences(shape):
     _check(torch.device("cuda"), [[2001], [1] * 2001, [128, 1000, 3, 870]], *shape)
+
+
+@pytest.mark.parametrize("case", test_attending.CASES)
+def test_windows_and_sinks_equal_their_definition(on_kernels, case):
+    on_kernels(test_attending.check, *case)
 
 
 def _check_operator(device):

@@ -10,7 +10,7 @@ from moe.routing.choice import TokenRouting
 from moe.routing.stats import RoutingStats
 from moe.training.step.objective import Objective
 from moe.training.step.runners import EagerStep
-from moe.training.step.terms import build_terms
+from moe.training.step.terms import CrossEntropy, balance_terms
 
 
 def batch_of(logits, **fields):
@@ -30,5 +30,6 @@ def run_step(routers, batches, backward=torch.Tensor.backward, predicts=False, s
         return DecoderOutput(logits, RoutingStats.stack([layer.stats for layer in layers]), routings)
 
     config = BalanceConfig(**balance)
-    objective = Objective(build_terms(config, PLAIN), config, forward, backward, torch.device("cpu"))
+    terms = [CrossEntropy(PLAIN), *balance_terms(config)]
+    objective = Objective(terms, config, forward, backward, torch.device("cpu"))
     return [EagerStep()(objective, step, each) for each in (*steps_before, batches)][-1]
