@@ -34,11 +34,18 @@ def grouped_mlp(
     rows: SortedRows, experts: ExpertWeights, product: Product, activate: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """[R, H]: each row through its expert, times its weight."""
-    weights = rows.weights[:, None]
-    pre_activation = _add_bias(product(rows.hidden, experts.gate_up.mT, rows.ends), experts.gate_up_bias, rows)
+    weights, factors = rows.weights[:, None], experts.factors or ()
+
+    def project(values: Tensor, matrix: Tensor, pair: tuple[Tensor, ...]) -> Tensor:
+        result = product(values, matrix.mT, rows.ends)
+        if pair:
+            result = result + product(product(values, pair[0].mT, rows.ends), pair[1].mT, rows.ends)
+        return result
+
+    pre_activation = _add_bias(project(rows.hidden, experts.gate_up, factors[:2]), experts.gate_up_bias, rows)
     # Weighting commutes with the down projection. Done first, it leaves no [R, H] output to keep for backward.
     inner = (activate(pre_activation) * weights).to(rows.hidden.dtype)
-    return _add_bias(product(inner, experts.down.mT, rows.ends), experts.down_bias, rows, weights)
+    return _add_bias(project(inner, experts.down, factors[2:]), experts.down_bias, rows, weights)
 
 
 def _add_bias(values: Tensor, bias: Tensor | None, rows: SortedRows, scale: Tensor | float = 1.0) -> Tensor:

@@ -29,7 +29,7 @@ def _capturable(workload: Workload) -> bool:
     return workload.dtype == torch.bfloat16 and torch.cuda.get_device_capability(workload.device)[0] in (9, 10)
 
 
-@register_backend("grouped_mm", unsupported_reason=unsupported_reason, capturable=_capturable)
+@register_backend("grouped_mm", unsupported_reason=unsupported_reason, capturable=_capturable, adapters=True)
 def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     order = sort_slots(expert_ids, experts.num_experts).trimmed(hints.max_slots)
     return collect(grouped_mlp(sorted_rows(hidden, weights, order), experts, _product, experts.activate), order)

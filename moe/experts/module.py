@@ -1,5 +1,7 @@
 """The routed experts of one layer."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 
 import torch
@@ -16,13 +18,18 @@ from moe.experts.backend import (
     run_experts,
 )
 from moe.experts.weights import ExpertWeights
+from moe.kernels.experts.buffers import Factors
+from moe.parallel.dtensor import to_local
 from moe.registry import BACKENDS
 
 
 class Experts(nn.Module):
     role = "experts"
-    matrices = MappingProxyType({"gate_up_proj": 2, "down_proj": 1})  # how many each expert stacks along the rows
+    matrices: Mapping[str, int] = MappingProxyType(
+        {"gate_up_proj": 2, "down_proj": 1}
+    )  # stacked along an expert's rows
     gradient_sums = NO_HINTS.gradient_sums  # a trainer sets them for the length of a step
+    lora_scale: float | None = None  # set by `moe.model.lora.adapters`, with the four factors
 
     def __init__(self, hidden: int, width: int, config: MoEConfig, backend: BackendConfig) -> None:
         super().__init__()
@@ -48,8 +55,19 @@ class Experts(nn.Module):
         experts = ExpertWeights(
             self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias, activation=activation
         )
+        if self.lora_scale is not None:
+            experts = replace(experts, factors=self._factors(self.lora_scale))
+            if not BACKENDS[name].adapters:
+                experts = experts.prepared(compute_dtype(hidden)).merged()
         hints = Hints(hints.max_slots, hints.capacity, self.fuse_permute, self.gradient_sums)
         return run_experts(BACKENDS[name].function, hidden, expert_ids, weights, experts, hints)
+
+    def _factors(self, scale: float) -> Factors:
+        a, b = (
+            [to_local(getattr(self, f"{matrix}_lora_{side}")) for matrix in ("gate_up_proj", "down_proj")]
+            for side in "ab"
+        )
+        return Factors(a[0], b[0] * scale, a[1], b[1] * scale)
 
     def extra_repr(self) -> str:
         return f"{len(self.down_proj)} x {self.width}, {self.activation.name}, backend={self.backend}"

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moe.experts.backend import Hints, Workload
 from moe.experts.weights import ExpertWeights
+from moe.kernels.experts.adapted_operators import adapted_experts
 from moe.kernels.experts.buffers import Form, Inputs
 from moe.kernels.experts.operators import fused_experts
 from moe.kernels.support import triton_unsupported_reason
@@ -17,8 +18,10 @@ def unsupported_reason(workload: Workload) -> str | None:
     return triton_unsupported_reason(workload.device)
 
 
-@register_backend("triton", unsupported_reason=unsupported_reason, capturable=True, fused=True)
+@register_backend("triton", unsupported_reason=unsupported_reason, capturable=True, fused=True, adapters=True)
 def compute(hidden: Tensor, expert_ids: Tensor, weights: Tensor, experts: ExpertWeights, hints: Hints) -> Tensor:
     inputs = Inputs(hidden, weights, experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias)
     form = Form(experts.activation.name, experts.activation.limit, experts.interleaved)
+    if experts.factors is not None:
+        return adapted_experts(inputs, experts.factors, expert_ids, form, hints.max_slots)
     return fused_experts(inputs, expert_ids, form, hints.max_slots, hints.gradient_sums)

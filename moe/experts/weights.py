@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe.experts.activations import Activation
+from moe.kernels.experts.buffers import Factors
 from moe.parallel.dtensor import to_local
 
 
@@ -21,6 +22,8 @@ class ExpertWeights:
     transposed: bool = False  # the two matrices come as [E, H, 2I] and [E, I, H]
     # All of `activate`, for weights from another library. Only for backends that call it; name the activation "custom".
     custom: Callable[[Tensor], Tensor] | None = None
+    # LoRA's, beside frozen matrices. Only a backend that was registered with `adapters=True` receives any.
+    factors: Factors | None = None
 
     @property
     def num_experts(self) -> int:
@@ -43,6 +46,16 @@ class ExpertWeights:
             gate_up_bias=bias(self.gate_up_bias),
             down_bias=bias(self.down_bias),
             transposed=False,
+            factors=self.factors and Factors._make(to_local(factor).to(dtype) for factor in self.factors),
+        )
+
+    def merged(self) -> "ExpertWeights":
+        """Prepared weights, with their factors' products added to the matrices."""
+        if (factors := self.factors) is None:
+            return self
+        gate_up = torch.baddbmm(self.gate_up, factors.gate_up_b, factors.gate_up_a)
+        return replace(
+            self, gate_up=gate_up, down=torch.baddbmm(self.down, factors.down_b, factors.down_a), factors=None
         )
 
     def activate(self, pre_activation: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from moe.model.roles import described_parameters
+from moe.model.roles import Described, described_parameters
 from moe.parallel.dtensor import shard_offsets, to_local
 
 _BLOCK_ELEMENTS = 2**18
@@ -18,15 +18,28 @@ _BLOCK_ELEMENTS = 2**18
 def initialize(model: nn.Module, seed: int, std: float) -> None:
     """Biases are 0, norms 1 and matrices normal. Each rank draws only the blocks of rows that its shards touch."""
     for each in described_parameters(model):
+        if each.factor:
+            continue
         if each.matrices:
-            _fill_normal(each.parameter, (seed, zlib.crc32(each.name.encode())), std)
+            _fill_normal(each, seed, std)
         else:
             to_local(each.parameter).fill_(each.role == "norm")
     for buffer in model.buffers():
         buffer.zero_()
 
 
-def _fill_normal(tensor: Tensor, key: tuple[int, int], std: float) -> None:
+@torch.no_grad()
+def initialize_adapters(model: nn.Module, seed: int) -> None:
+    """B is 0, so that they start without effect. A has the variance that PEFT gives it."""
+    for each in described_parameters(model):
+        if each.factor == "a":
+            _fill_normal(each, seed, (3 * each.parameter.shape[-1]) ** -0.5)
+        elif each.factor == "b":
+            to_local(each.parameter).zero_()
+
+
+def _fill_normal(described: Described, seed: int, std: float) -> None:
+    tensor, key = described.parameter, (seed, zlib.crc32(described.name.encode()))
     shard = to_local(tensor).detach()
     if shard.numel() == 0:
         return

@@ -5,6 +5,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
+from moe.model.roles import described_parameters
 from moe.parallel.dtensor import shard_offsets, to_local
 
 
@@ -21,11 +22,17 @@ class SharedSource(Protocol):
 
 @torch.no_grad()
 def load_weights(model: nn.Module, source: WeightSource) -> None:
-    """Each rank gets only its own shards, one tensor at a time."""
-    tensors: dict[str, Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    """Each rank gets only its own shards, one tensor at a time. Adapters are left as they are."""
+    parameters = {each.name: each.parameter for each in described_parameters(model) if not each.factor}
+    tensors: dict[str, Tensor] = {**parameters, **dict(model.named_buffers())}
     if isinstance(source, SharedSource):
         source.fill(tensors)
-        return
+    else:
+        read_shards(tensors, source)
+
+
+@torch.no_grad()
+def read_shards(tensors: dict[str, Tensor], source: WeightSource) -> None:
     for name, tensor in tensors.items():
         shard = to_local(tensor)
         if shard.numel():

@@ -14,7 +14,7 @@ from moe.runs.stored_config import check_config, differences, has_type, is_among
 
 FORMAT_VERSION = 1
 FREE_IN_A_MODEL = ("moe.pad_to_capacity", "model.recompute", "model.compile")
-_IDENTITY = ("seed", "model", "moe", "router", "topk", "data.seq_len", "data.global_batch", "optim.name")
+_IDENTITY = ("seed", "model", "moe", "router", "topk", "lora", "data.seq_len", "data.global_batch", "optim.name")
 
 
 @dataclass(frozen=True)

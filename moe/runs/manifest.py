@@ -34,6 +34,7 @@ class Progress:
     vocab_size: int | None = None
     weights_only: bool = False
     stopped_by: str | None = None
+    base: dict[str, str] | None = None  # under LoRA, the model whose weights it leaves out; see base.py
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ def read_manifest(path: Path) -> Manifest:
             raise DamagedCheckpoint(path, f"{MANIFEST} has no valid {name}")
     if not re.fullmatch(r"[\w-]*", content["wandb_id"]) or INDEX not in content["files"]:
         raise DamagedCheckpoint(path, f"{MANIFEST} has no valid wandb_id or files")
+    if content.get("base") is not None and content["base"].keys() != {"location", "sha256"}:
+        raise DamagedCheckpoint(path, f"{MANIFEST} has no valid base")
     for name in content["files"]:
         if ".." in name.split("/") or name.startswith("/") or not (path / name).is_file():
             raise DamagedCheckpoint(path, f"{name} is missing")

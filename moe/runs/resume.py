@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # What fixes the function that the weights compute. The data module answers for the batches.
-_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "optim.name")
+_FIXED = ("seed", "model.", "moe.", "router.", "topk.", "lora.", "optim.name")
 # These may change, but a forgotten override would do so silently.
 _TRAJECTORY = ("balance.", "optim.")
 _OF_THE_TRAINER = ("trainer.max_steps", "trainer.max_time", "trainer.grad_precision", "trainer.checkpoint")

@@ -2,7 +2,7 @@
 
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +20,15 @@ NOT_PLAIN = (
 )
 
 
-def weights_state(model: nn.Module) -> dict[str, Tensor]:
-    return {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
+def weights_state(model: nn.Module, without: Collection[str] = ()) -> dict[str, Tensor]:
+    return {f"model.{name}": tensor for name, tensor in model.state_dict().items() if name not in without}
 
 
-def training_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+def training_state(
+    model: nn.Module, optimizer: torch.optim.Optimizer, without: Collection[str] = ()
+) -> dict[str, Tensor]:
     """The live tensors, so that loading into them restores the run. A number in the state is copied into one."""
-    state = weights_state(model)
+    state = weights_state(model, without)
     for name, held, key in _entries(model, optimizer):
         value = held[key]
         require(
@@ -45,11 +47,13 @@ def random_state(device: torch.device) -> dict[str, Tensor]:
     return state
 
 
-def restore_state(path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+def restore_state(
+    path: Path, model: nn.Module, optimizer: torch.optim.Optimizer, device: torch.device, without: Collection[str] = ()
+) -> None:
     """What the checkpoint lacks stays as it is: a thawed parameter's moments, and the generators of a new rank."""
     if not optimizer.state:
         _create_state(model, optimizer)
-    state, generators = training_state(model, optimizer), random_state(device)
+    state, generators = training_state(model, optimizer, without), random_state(device)
     load_checkpoint(path, state | generators, optional=("optim.", "rng."))
     for name, held, key in _entries(model, optimizer):
         if not isinstance(held[key], Tensor):

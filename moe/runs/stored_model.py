@@ -1,6 +1,7 @@
 """A trained model wherever it is stored: a run's folder, a checkpoint, a Hugging Face folder or the Hub."""
 
 import functools
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,22 +11,32 @@ import torch
 from torch import Tensor
 
 from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
+from moe.config.lora import LoraConfig
 from moe.config.model import Architecture, ModelConfig
+from moe.config.schema import Config
+from moe.errors import require
 from moe.hub.reading import HubModel
 from moe.model.decoder import Decoder
-from moe.model.weights import load_weights
+from moe.model.lora.merging import MergedWeights
+from moe.model.weights import WeightSource, load_weights, read_shards
+from moe.parallel.collectives import on_every_rank
+from moe.runs.base import Base, content_hash, find_base
 from moe.runs.checkpoint import TensorReader, load_checkpoint, open_checkpoint, verify_checkpoint
+from moe.runs.manifest import Progress
 from moe.runs.paths import checkpoints_in, is_checkpoint, run_named_by
-from moe.runs.resume import newest_whole
+from moe.runs.resume import ResumePoint, newest_whole
+
+log = logging.getLogger(__name__)
 
 _CALLED = "The run "
 
 
 class TrainedModel:
-    """The weights in one of our checkpoints, without the optimizer's state."""
+    """The weights in one of our checkpoints, without the optimizer's state, and with any adapters merged in."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, beneath: tuple[Path, ...] = ()) -> None:
+        """`beneath` has the checkpoints that it is opened as the base of."""
+        self._source, self._beneath = source, beneath
         path, (config, vocab_size), _ = newest_whole(source, _config_and_vocabulary, _CALLED)
         model = ModelConfig(**config["model"])
         self.architecture = Architecture(
@@ -39,6 +50,7 @@ class TrainedModel:
             topk=TopKConfig(**config["topk"]),
             backend=BackendConfig(name="auto"),
         )
+        self.lora = LoraConfig(**config.get("lora", {}))
         self.seq_len: int = config["data"]["seq_len"]
         self.tokenizer = str(path) if (path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
 
@@ -46,16 +58,41 @@ class TrainedModel:
         """Its tensors are checked as they are read."""
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
+        if self.lora.rank is not None:
+            weights = self.weights
+            on_every_rank(lambda: read_shards(tensors, weights))
+            return
         state = {f"model.{name}": tensor for name, tensor in tensors.items()}
         newest_whole(self._source, lambda path: load_checkpoint(path, state), _CALLED)
 
     def read(self, name: str, part: tuple[slice, ...]) -> Tensor:
-        return self._tensors.read(f"model.{name}")[part]
+        return self.weights.read(name, part)
 
     @functools.cached_property
-    def _tensors(self) -> TensorReader:
+    def checkpoint(self) -> "Checkpoint":
         """`read` could not turn to an earlier checkpoint half-way, so it begins with one that is known to be whole."""
-        return TensorReader(newest_whole(self._source, verify_checkpoint, _CALLED)[0])
+        return Checkpoint(*newest_whole(self._source, verify_checkpoint, _CALLED)[:2])
+
+    @functools.cached_property
+    def weights(self) -> WeightSource:
+        """All the ranks ask for it together. After that, each can read alone."""
+        own = self.checkpoint
+        require(own.path not in self._beneath, f"{own.path} cannot be its own base.")
+        base = _base_of(own.path, own.progress, (*self._beneath, own.path))
+        return MergedWeights(own, base, self.lora.scale)
+
+
+class Checkpoint:
+    """The model's own tensors in one, by name."""
+
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self.path, self.progress, self._tensors = path, progress, TensorReader(path)
+
+    def __contains__(self, name: str) -> bool:
+        return self._tensors.shape(f"model.{name}") is not None
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors.read(f"model.{name}")
 
 
 def _config_and_vocabulary(path: Path) -> tuple[dict[str, Any], int]:
@@ -63,10 +100,41 @@ def _config_and_vocabulary(path: Path) -> tuple[dict[str, Any], int]:
     return progress.config, progress.vocab_size or (TensorReader(path).shape("model.lm_head.weight") or [0])[0]
 
 
-def open_model(source: str) -> TrainedModel | HubModel:
+def open_model(source: str, beneath: tuple[Path, ...] = ()) -> TrainedModel | HubModel:
     path = Path(source).expanduser()
     is_ours = is_checkpoint(path) or checkpoints_in(run_named_by(path)) or (path / "run.json").exists()
-    return TrainedModel(source) if is_ours else HubModel(source)
+    return TrainedModel(source, beneath) if is_ours else HubModel(source)
+
+
+def first_weights(config: Config, point: ResumePoint | None) -> tuple[WeightSource | None, Base | None]:
+    """What a run loads before it restores any checkpoint, and the base that its own checkpoints name."""
+    if point is not None:
+        return _base_of(point.path, point.progress, ()), point.progress.base
+    if config.init_from is None:
+        return None, None
+    log.info(f"Starting from the weights of {config.init_from}.")
+    if config.lora.rank is not None:
+        return _open_base(config.init_from, ())
+    stored = open_model(config.init_from)
+    on_every_rank(stored.check)
+    return stored, None
+
+
+def _base_of(checkpoint: Path, progress: Progress, beneath: tuple[Path, ...]) -> WeightSource | None:
+    if progress.base is None:
+        return None
+    return find_base(progress.base, checkpoint, lambda place: _open_base(place, beneath))
+
+
+def _open_base(source: str, beneath: tuple[Path, ...]) -> tuple[WeightSource, Base]:
+    """A run's folder stands for the checkpoint that is its newest now."""
+    stored, folder = open_model(source, beneath), Path(source).expanduser()
+    on_every_rank(stored.check)
+    if isinstance(stored, TrainedModel):
+        weights, location = stored.weights, str(stored.checkpoint.path)
+    else:
+        weights, location = stored, str(folder.resolve()) if folder.is_dir() else source
+    return weights, {"location": location, "sha256": content_hash(weights, stored.architecture)}
 
 
 class _LogitsOnly(Decoder):

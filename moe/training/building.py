@@ -7,7 +7,8 @@ import torch
 from moe.config.schema import Config
 from moe.errors import require
 from moe.model.decoder import Decoder
-from moe.model.initialization import initialize
+from moe.model.initialization import initialize, initialize_adapters
+from moe.model.lora.adapters import add_adapters, base_names
 from moe.model.roles import described_parameters
 from moe.model.weights import WeightSource, load_weights
 from moe.parallel.meshes import Meshes
@@ -19,9 +20,12 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
     """On the meta device, with every transform that changes which parameters it has or trains."""
     with torch.device("meta"):
         decoder = Decoder(config, vocab_size)
+    if config.lora.rank is not None:
+        add_adapters(decoder, config.lora)
+        MixedPrecision(config).narrow(decoder, base_names(decoder, config.lora))
     described = list(described_parameters(decoder))
     for each in described:
-        each.parameter.requires_grad_(each.role not in config.optim.freeze)
+        each.parameter.requires_grad_(each.role not in config.optim.freeze if each.factor else config.trains(each.role))
     for role in {*config.optim.freeze, *config.optim.lr_scale} - {each.role for each in described}:
         warnings.warn(f"This model has no {role}, so freezing or scaling that role does nothing.", stacklevel=1)
     require(
@@ -37,7 +41,7 @@ def materialize(
     """Gives an outline its memory and its first weights."""
     precision = MixedPrecision(config)
     if config.model.compile:
-        for block in decoder.layers:
+        for block in decoder.blocks():
             block.compile()  # in place, so that parameter names stay
     if meshes is not None:
         shard_decoder(decoder, meshes, config.parallel, precision.compute_dtype)
@@ -46,5 +50,6 @@ def materialize(
         initialize(decoder, config.seed, config.model.init_std)
     else:
         load_weights(decoder, weights)
+    initialize_adapters(decoder, config.seed)
     precision.attach(decoder)
     return precision

@@ -3,11 +3,13 @@
 The model's parameters are the fp32 masters, which optimizers and checkpoints see. In bf16 it computes with copies of
 them: FSDP2 makes those as it gathers, and on one device they are kept from step to step. Autocast would cast every
 weight for every micro-batch, and cast its gradient back before adding it to the sum.
+
+The weights under LoRA's adapters never change, so they have no master, and are held once in their compute dtype.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -54,6 +56,13 @@ class MixedPrecision:
     def keeps_copy(self, role: str) -> bool:
         return not self._sharded and self.compute_dtype(role) != torch.float32
 
+    def narrow(self, outline: nn.Module, names: Collection[str]) -> None:
+        """Gives the named parameters of a meta model the dtype that they compute in."""
+        for name, parameter, role, _, owner in list(described_parameters(outline)):
+            if name in names:
+                narrowed = nn.Parameter(parameter.detach().to(self.compute_dtype(role)), requires_grad=False)
+                owner.register_parameter(name.rpartition(".")[2], narrowed)
+
     def attach(self, model: nn.Module) -> None:
         """Allocates the copies and the sums of a model that is on its device. A frozen parameter gets no sum."""
         self._masters = list(model.parameters())
@@ -64,7 +73,7 @@ class MixedPrecision:
             if master.requires_grad:
                 master.grad_dtype = self.sum_dtype(role)
                 self._sums[master] = torch.zeros_like(master, dtype=master.grad_dtype)
-            if self.keeps_copy(role):
+            if self.keeps_copy(role) and master.dtype != self.dtype:
                 copy = nn.Parameter(torch.empty_like(master, dtype=self.dtype), master.requires_grad)
                 if master.requires_grad:
                     copy.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self._sums[master]))

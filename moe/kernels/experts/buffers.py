@@ -21,6 +21,15 @@ class Inputs(NamedTuple):
     down_bias: Tensor | None = None  # [E, H]
 
 
+class Factors(NamedTuple):
+    """LoRA's, of rank r: the experts compute with `gate_up + gate_up_b @ gate_up_a` and `down + down_b @ down_a`."""
+
+    gate_up_a: Tensor  # [E, r, H]
+    gate_up_b: Tensor  # [E, 2I, r]
+    down_a: Tensor  # [E, r, I]
+    down_b: Tensor  # [E, H, r]
+
+
 class Form(NamedTuple):
     activation: str
     limit: float | None = None  # where it clamps, if it does

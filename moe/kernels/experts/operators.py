@@ -42,7 +42,7 @@ def _run_forward(
     _check_sum(gate_up_sum, gate_up)
     _check_sum(down_sum, down)
     inputs = Inputs(hidden, weights, gate_up, down, gate_up_bias, down_bias)
-    output, pre_activation, schedule = _empty_results(hidden, gate_up, expert_ids, max_slots)
+    output, pre_activation, schedule = empty_results(hidden, gate_up, expert_ids, max_slots)
     with torch.cuda.device_of(hidden):
         run_forward(output, pre_activation, schedule, inputs, expert_ids, Form(activation, limit, interleaved))
     return output, pre_activation, *schedule
@@ -119,7 +119,7 @@ def _check_sum(total: Tensor | None, matrix: Tensor) -> None:
         )
 
 
-def _empty_results(
+def empty_results(
     hidden: Tensor, gate_up: Tensor, expert_ids: Tensor, max_slots: int | None
 ) -> tuple[Tensor, Tensor, Schedule]:
     schedule = empty_schedule(expert_ids, gate_up.shape[0], max_slots)
@@ -128,7 +128,7 @@ def _empty_results(
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     hidden, _, gate_up, _, _, _, expert_ids, *_, max_slots = arguments[:11]
-    output, pre_activation, schedule = _empty_results(hidden, gate_up, expert_ids, max_slots)
+    output, pre_activation, schedule = empty_results(hidden, gate_up, expert_ids, max_slots)
     return output, pre_activation, *schedule
 
 

@@ -14,10 +14,9 @@ def run_forward(
 ) -> None:
     """Fills the first three arguments."""
     if len(pre_activation) == 0:
-        for tensor in (output, *schedule):
-            tensor.fill_(-1 if tensor is schedule.rows else 0)
+        fill_idle(output, schedule)
         return
-    hidden, weights, gate_up, down, gate_up_bias, down_bias = _dense(inputs)
+    hidden, weights, gate_up, down, gate_up_bias, down_bias = all_dense(inputs)
     expert_ids, tilings = expert_ids.contiguous(), choose_tilings(gate_up, down)
 
     build_schedule(expert_ids, len(gate_up), schedule)
@@ -40,7 +39,7 @@ def run_backward(
     """The gradients of the `wanted` fields of `inputs`. Those of the two matrices are also added to any `sums`."""
     if len(pre_activation) == 0:
         return {name: empty_gradient(getattr(inputs, name)).zero_() for name in wanted}
-    hidden, weights, gate_up, down, _, down_bias = _dense(inputs)
+    hidden, weights, gate_up, down, _, down_bias = all_dense(inputs)
     grad, tilings = grad.contiguous(), choose_tilings(gate_up, down)
     grads: dict[str, Tensor] = {}
 
@@ -75,5 +74,11 @@ def run_backward(
     return grads
 
 
-def _dense(inputs: Inputs) -> Inputs:
+def fill_idle(output: Tensor, schedule: Schedule) -> None:
+    """The results where there is no row, and so no kernel to launch."""
+    for tensor in (output, *schedule):
+        tensor.fill_(-1 if tensor is schedule.rows else 0)
+
+
+def all_dense(inputs: Inputs) -> Inputs:
     return Inputs._make(None if tensor is None else dense(tensor) for tensor in inputs)

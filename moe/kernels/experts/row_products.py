@@ -1,5 +1,7 @@
 """The products that give one result per row: each tile of rows by its expert's weight."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,6 +25,13 @@ from moe.kernels.experts.tiling import Tiling, multiprocessors
 from moe.kernels.support import cdiv
 
 
+class LowRank(NamedTuple):
+    """A second, narrow product, which is added to a tile before it leaves the registers. Both are contiguous."""
+
+    rows: Tensor  # [R, rank]
+    weight: Tensor  # [E, out, rank]
+
+
 def project_up(
     hidden: Tensor,
     gate_up: Tensor,
@@ -31,19 +40,28 @@ def project_up(
     schedule: Schedule,
     form: Form,
     tiling: Tiling,
+    plus: LowRank | None = None,
 ) -> Tensor:
     """Fills `pre_activation` [R, 2I] from `hidden` [T, H], and returns its activation [R, I]."""
     inner = hidden.new_empty(len(pre_activation), gate_up.shape[1] // 2)
     arguments = hidden, schedule.tokens, bias, pre_activation, inner, *form
-    _launch(_project_up, arguments, gate_up, schedule, tiling, paired=not form.interleaved)
+    _launch(_project_up, arguments, gate_up, schedule, tiling, plus, paired=not form.interleaved)
     return inner
 
 
-def project(rows: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling) -> Tensor:
+def project(rows: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling, plus: LowRank | None = None) -> Tensor:
     """[R, in] by [E, out, in] -> [R, out]"""
     result = rows.new_empty(len(rows), weight.shape[1])
     source = rows_operand(rows, TILE_ROWS, tiling.depth, tiling.tma)
-    _launch(_project, (source, rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)), weight, schedule, tiling)
+    target = rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
+    _launch(_project, (source, None, target), weight, schedule, tiling, plus)
+    return result
+
+
+def project_tokens(tokens: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling) -> Tensor:
+    """[T, in] by [E, out, in] -> [R, out]"""
+    result = tokens.new_empty(len(schedule.tokens), weight.shape[1])
+    _launch(_project, (tokens, schedule.tokens, result), weight, schedule, tiling, None)
     return result
 
 
@@ -55,6 +73,7 @@ def back_through_activation(
     schedule: Schedule,
     form: Form,
     tiling: Tiling,
+    plus: LowRank | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From the output's gradient [T, H]: the pre-activation's gradient [R, 2I], the activation times the routing
     weight [R, I], and terms [R, column tiles] that sum to the routing weight's gradient.
@@ -63,7 +82,7 @@ def back_through_activation(
     terms = weights.new_empty(num_rows, cdiv(width, tiling.columns))
     results = grad.new_empty(num_rows, 2 * width), grad.new_empty(num_rows, width), terms
     arguments = grad, schedule.tokens, schedule.slots, weights, pre_activation, *results, *form
-    _launch(_back_through_activation, arguments, down.mT, schedule, tiling)
+    _launch(_back_through_activation, arguments, down.mT, schedule, tiling, plus)
     return results
 
 
@@ -73,6 +92,7 @@ def _launch(
     weight: Tensor,
     schedule: Schedule,
     tiling: Tiling,
+    plus: LowRank | None,
     paired: bool = False,
 ) -> None:
     _, outputs, inputs = weight.shape
@@ -82,7 +102,7 @@ def _launch(
         programs = min(programs, multiprocessors(weight.device))
     kernel[(programs,)](
         *arguments, weight_operand(weight, tiling.columns, tiling.depth, paired, tiling.tma),
-        schedule.tiles, schedule.totals, outputs, inputs,
+        schedule.tiles, schedule.totals, *(plus or (None, None)), plus and plus.rows.shape[1], outputs, inputs,
         TILE_ROWS, tiling.columns, tiling.depth, tiling.strip, is_transposed(weight), tiling.persistent,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
@@ -132,6 +152,27 @@ def _product(
 
 
 @triton.jit
+def _add_low_rank(
+    total: tl.tensor,
+    rows: tl.tensor,
+    first: int,
+    count: int,
+    weight: tl.tensor,
+    expert: int,
+    column: int,
+    OUTPUTS: tl.constexpr,
+    RANK: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tl.tensor:
+    """More steps along the summed axis of `_product`, as short as a tensor core takes them."""
+    for step in range(0, RANK, 16):
+        left = load_rows(rows, first, count, step, RANK, RANK, total.shape[0], 16)
+        right = load_weight(weight, expert, column, step, OUTPUTS, RANK, total.shape[1], 16, False, PAIRED)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
 def _project_up(
     hidden: tl.tensor,
     row_tokens: tl.tensor,
@@ -144,6 +185,9 @@ def _project_up(
     weight: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
+    low_rows: tl.tensor,
+    low_weight: tl.tensor,
+    RANK: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -163,6 +207,10 @@ def _project_up(
             hidden, row_tokens, first, count, weight, expert, index * COLUMNS, OUTPUTS, INPUTS,
             ROWS, COLUMNS, DEPTH, TRANSPOSED, not INTERLEAVED,
         )  # fmt: skip
+        if RANK is not None:
+            total = _add_low_rank(
+                total, low_rows, first, count, low_weight, expert, index * COLUMNS, OUTPUTS, RANK, not INTERLEAVED
+            )
         if bias is not None:
             columns, exists = weight_outputs(index * COLUMNS, OUTPUTS, COLUMNS, not INTERLEAVED)
             total += tl.load(bias + expert * OUTPUTS + columns, exists, other=0.0).to(tl.float32)[None, :]
@@ -182,11 +230,15 @@ def _project_up(
 
 @triton.jit
 def _project(
-    rows: tl.tensor,
+    source: tl.tensor,
+    row_tokens: tl.tensor,
     result: tl.tensor,
     weight: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
+    low_rows: tl.tensor,
+    low_weight: tl.tensor,
+    RANK: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -202,9 +254,13 @@ def _project(
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
         expert, first, count, index = _locate(job, tiles, across, ROWS)
         total = _product(
-            rows, None, first, count, weight, expert, index * COLUMNS, OUTPUTS, INPUTS,
+            source, row_tokens, first, count, weight, expert, index * COLUMNS, OUTPUTS, INPUTS,
             ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
         )  # fmt: skip
+        if RANK is not None:
+            total = _add_low_rank(
+                total, low_rows, first, count, low_weight, expert, index * COLUMNS, OUTPUTS, RANK, False
+            )
         parts = strips(total, STRIP)
         for i in tl.static_range(len(parts)):
             store_rows(result, first, count, index * COLUMNS + i * STRIP, OUTPUTS, OUTPUTS, parts[i])
@@ -226,6 +282,9 @@ def _back_through_activation(
     weight: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
+    low_rows: tl.tensor,
+    low_weight: tl.tensor,
+    RANK: tl.constexpr,
     WIDTH: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -246,6 +305,10 @@ def _back_through_activation(
             grad, row_tokens, first, count, weight, expert, index * COLUMNS, WIDTH, INPUTS,
             ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
         )  # fmt: skip
+        if RANK is not None:
+            total = _add_low_rank(
+                total, low_rows, first, count, low_weight, expert, index * COLUMNS, WIDTH, RANK, False
+            )
         # The routing weight's gradient is <grad, activation @ down>, which equals <grad @ down, activation>: the
         # experts' outputs need not be kept.
         term = tl.zeros((ROWS,), tl.float32)

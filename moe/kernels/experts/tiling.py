@@ -53,6 +53,12 @@ def choose_tilings(gate_up: Tensor, down: Tensor) -> Tilings:
     return HOPPER_NARROW if width <= 128 or 256 < width <= 384 else HOPPER
 
 
+def narrow_tiling(rank: int, dtype: torch.dtype) -> Tiling:
+    """For the products that have an adapter's rank as their columns. They only stream their wide operand."""
+    columns = 16 if rank <= 16 else 32 if rank <= 32 else 64
+    return Tiling(columns, 16 if dtype == torch.float32 else 64, 4, 4, columns)
+
+
 def multiprocessors(device: torch.device) -> int:
     """On a CPU, which only Triton's interpreter uses, 1: every persistent program then takes several tiles."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

@@ -16,6 +16,7 @@ from torch import Tensor
 from moe.config.schema import Config
 from moe.data.tokenizer import load_tokenizer
 from moe.errors import require
+from moe.model.lora.adapters import base_names
 from moe.parallel.collectives import on_first_rank
 from moe.runs.checkpoint import BackgroundSaver
 from moe.runs.folder import RunFolder
@@ -66,7 +67,7 @@ class Checkpointer(StepCallback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if self.resume_from is None:
             return
-        restore_state(self.resume_from, module.decoder, trainer.optimizers[0], module.device)
+        restore_state(self.resume_from, module.decoder, trainer.optimizers[0], module.device, self._left_out(module))
         states = on_first_rank(lambda: read_callback_states(cast(Path, self.resume_from)))
         for callback in callbacks_of(trainer):
             if callback.state_key in states:
@@ -96,9 +97,13 @@ class Checkpointer(StepCallback):
         return best is None or module.metrics["val/loss"] < best[0]
 
     def _state(self, trainer: Trainer, module: Any) -> dict[str, Tensor]:
+        without = self._left_out(module)
         if self.config.trainer.checkpoint == "weights":
-            return weights_state(module.decoder)
-        return training_state(module.decoder, trainer.optimizers[0]) | random_state(module.device)
+            return weights_state(module.decoder, without)
+        return training_state(module.decoder, trainer.optimizers[0], without) | random_state(module.device)
+
+    def _left_out(self, module: Any) -> set[str]:
+        return set() if self.progress.base is None else base_names(module.decoder, self.config.lora)
 
     def save(self, trainer: Trainer, module: Any, is_last: bool) -> None:
         self.saver.wait()
