@@ -68,21 +68,32 @@ class Job:
             changes |= differences({"resume": earlier.source}, {"resume": config.resume}, "the folder")
         return changes
 
-    def way_on(self, config: Config) -> str:
-        """After a stop: what is saved, and the command that goes on."""
+    def way_on(self, config: Config, failed: bool = False) -> str:
+        """After a stop: what is saved, and the command that goes on. A run that `failed` may do so again."""
         saved = checkpoints_in(self.folder)
         if not saved:
             return f"No checkpoint is saved in {self.folder}, so the same command would do its steps again."
         newest, folder = f"The newest checkpoint is of step {step_of(saved[-1])}.", shlex.quote(str(self.folder))
         if config.trainer.checkpoint == "weights":
             return f"{newest} It holds only weights, from which a new run starts with init_from={folder}"
+        resume = f"moe train resume={folder}"
         if self.sweep is not None:
-            return f"{newest} To go on, repeat the command with hydra.sweep.dir={shlex.quote(str(self.sweep))}"
-        if config.resume == "auto":
-            return f"{newest} To go on, repeat the command with hydra.run.dir={folder}"
-        if config.plugins or config.callbacks:
-            return f"{newest} To go on, repeat the command with resume={folder}"
-        return f"{newest} To go on: moe train resume={folder}"
+            how = f"repeat the command with hydra.sweep.dir={shlex.quote(str(self.sweep))}"
+        elif config.resume == "auto":
+            how = f"repeat the command with hydra.run.dir={folder}"
+        elif config.plugins or config.callbacks:
+            how = f"repeat the command with resume={folder}"
+        else:
+            how = resume
+        if not failed:
+            return f"{newest} To go on{':' if how == resume else ','} {how}"
+        # A sweep refuses a job whose settings have changed.
+        code = ", with its plugins and callbacks" if config.plugins or config.callbacks else ""
+        change = f"resume this job alone{code}: {resume} KEY=VALUE" if self.sweep else "add it as KEY=VALUE."
+        return (
+            f"{newest} To go on, first mend the cause of the error, which may otherwise recur. Then: {how}\n"
+            f"If the cure is another setting, {change}"
+        )
 
     @contextlib.contextmanager
     def failure_recorded(self) -> Iterator[None]:
@@ -102,13 +113,31 @@ class Job:
     @contextlib.contextmanager
     def stop_explained(self, config: Config) -> Iterator[None]:
         """For an error or Ctrl-C. A run that stops in order explains itself."""
-        before = self._claim()
+        claim, saved = self._claim(), self._saved()
         try:
             yield
-        except (Exception, KeyboardInterrupt):
-            if self._claim() != before and os.environ.get("RANK", "0") == "0":
-                log.info(self.way_on(config))
+        except (Exception, KeyboardInterrupt) as error:
+            if self._claim() != claim and os.environ.get("RANK", "0") == "0":
+                failed = isinstance(error, Exception)
+                # Only a checkpoint that this command saved is known to load. An older one may be why it failed.
+                if failed and self._saved() <= saved:
+                    log.info(_no_headway(resumed=bool(saved) or config.resume not in (None, "auto")))
+                else:
+                    log.info(self.way_on(config, failed))
             raise
+
+    def _saved(self) -> set[tuple[Path, int]]:
+        """With their times, since a damaged checkpoint is replaced under the same name."""
+        return {(path, path.lstat().st_mtime_ns) for path in checkpoints_in(self.folder)}
 
     def _claim(self) -> int | None:
         return (self.folder / "run.json").stat().st_mtime_ns if (self.folder / "run.json").exists() else None
+
+
+def _no_headway(resumed: bool) -> str:
+    advice = "This command saved no checkpoint. Mend the cause of the error first, or it may fail in the same way."
+    if resumed:  # from damaged files, or from weights that had begun to diverge
+        advice += (
+            "\nIf the checkpoint that it resumed is the cause, take an earlier one or start anew, in another folder."
+        )
+    return advice
