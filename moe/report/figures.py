@@ -11,8 +11,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from matplotlib.typing import LineStyleType
 
 from moe.report.noise import estimate
-from moe.report.runs import StoredLoad, printable
-from moe.report.settings import Setting
+from moe.report.runs import LOSS, STEP_VIOLATION, VAL_VIOLATION, StoredLoad, printable
+from moe.report.settings import Setting, all_dense, violation_metric
 from moe.runs.heat_map import load_figure
 
 # All dark enough to carry a white number. The first five stay apart for colour-blind readers.
@@ -30,11 +30,10 @@ _COLOURS = (
 )
 # Dots are kept for runs that did not finish.
 _DASHES: tuple[LineStyleType, ...] = ("solid", "dashed", "dashdot", (0, (5, 1, 1, 1, 1, 1)))
-CURVES = {
-    "train/loss": "Training loss",
-    "val/loss": "Validation loss",
+_LOSS_CURVES = {"train/loss": "Training loss", LOSS: "Validation loss"}
+_CURVES = _LOSS_CURVES | {
     "train/aux_loss": "Aux loss at each run's scope (1 is balanced)",
-    "moe/max_violation": "Violation of a step's batch",
+    STEP_VIOLATION: "Violation of a step's batch",
 }
 _MOST_POINTS = 250
 _MOST_BANDS = 10
@@ -44,16 +43,24 @@ def colour(number: int) -> str:
     return _COLOURS[(number - 1) % len(_COLOURS)]
 
 
+def curves_of(settings: Sequence[Setting]) -> dict[str, str]:
+    """The metrics that get a plot, with their titles."""
+    return _LOSS_CURVES if all_dense(settings) else _CURVES
+
+
 def overview_figure(settings: Sequence[Setting]) -> Figure:
-    """Three panels side by side over one legend: loss, violation, and loss against balance."""
+    """Panels over one legend: loss, violation, and loss against balance. Dense models have only their losses."""
     labels = [textwrap.fill(f"{each.number}: {each.label}", 130) for each in settings]
     columns = max(1, min(len(labels), 150 // (max(map(len, labels)) + 8)))
     legend_lines = sum(label.count("\n") + 1 for label in labels) / columns
     figure = Figure(figsize=(13, 3.9 + 0.22 * legend_lines), dpi=150, layout="constrained")
-    loss, violation, trade_off = figure.subplots(1, 3, gridspec_kw={"wspace": 0.06})
-    _draw_curves(loss, settings, "train/loss")
-    _draw_curves(violation, settings, "moe/max_violation")  # unlike the aux loss, it means the same at every scope
-    _draw_trade_off(trade_off, settings)
+    panels = figure.subplots(1, 2 if all_dense(settings) else 3, gridspec_kw={"wspace": 0.06})
+    _draw_curves(panels[0], settings, "train/loss")
+    if all_dense(settings):
+        _draw_curves(panels[1], settings, LOSS)
+    else:
+        _draw_curves(panels[1], settings, STEP_VIOLATION)  # unlike the aux loss, it means the same at every scope
+        _draw_trade_off(panels[2], settings)
     handles = [Line2D([], [], color=colour(each.number), linestyle=_dash(each), linewidth=2) for each in settings]
     # The number in front also keeps matplotlib from hiding a label that starts with an underscore.
     legend = figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
@@ -90,7 +97,7 @@ def _panel(draw: Callable[[Axes], None], height: float) -> Figure:
 
 def _draw_curves(axes: Axes, settings: Sequence[Setting], metric: str) -> None:
     """The mean over each setting's finished runs, in a band from the lowest to the highest. Other runs are dotted."""
-    _dress(axes, CURVES[metric], "step", "nats per token" if metric.endswith("/loss") else "")
+    _dress(axes, _CURVES[metric], "step", "nats per token" if metric.endswith("/loss") else "")
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
     counted: list[np.ndarray] = []
     strays: list[np.ndarray] = []
@@ -128,14 +135,14 @@ def _align(curves: Sequence[dict[int, float]]) -> tuple[np.ndarray, np.ndarray]:
 
 def _draw_trade_off(axes: Axes, settings: Sequence[Setting]) -> None:
     """Each seed as a dot, and each setting as its number at the mean, with a standard deviation to either side."""
-    scored = [each for each in settings if each.by_seed("val/loss")]
-    # One measure for all: a batch's violation is larger than the whole text's, so the two cannot share an axis.
-    validated = all(each.by_seed("val/max_violation") for each in scored)
-    metric, where = ("val/max_violation", "validation text") if validated else ("moe/max_violation", "last batch")
+    metric = violation_metric(settings)
+    where = "validation text" if metric == VAL_VIOLATION else "last batch"
     _dress(axes, "Loss against balance", f"max violation on the {where} (0 is even)", "validation loss")
     centres = []
-    for setting in scored:
-        violations, losses = setting.by_seed(metric), setting.by_seed("val/loss")
+    for setting in settings:
+        violations, losses = setting.by_seed(metric), setting.by_seed(LOSS)
+        if setting.dense and losses:
+            _draw_level(axes, setting)
         if not violations:
             continue
         xs, ys, tint = list(violations.values()), [losses[seed] for seed in violations], colour(setting.number)
@@ -159,13 +166,35 @@ def _draw_trade_off(axes: Axes, settings: Sequence[Setting]) -> None:
         )
         centres.append(x.mean)
     axes.margins(0.1)
-    if not centres:
+    if not axes.has_data():
         _say(axes, "No finished run yet")
-    elif max(centres) > 8 * min(centres) > 0:  # a collapsed run would squeeze the balanced ones into a corner
+    elif (
+        centres and max(centres) > 8 * min(centres) > 0
+    ):  # a collapsed run would squeeze the balanced ones into a corner
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if max(centres) < 300 * min(centres) else (1,)))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _draw_level(axes: Axes, setting: Setting) -> None:
+    """A dense model has no place along the violation, so its loss is a line across."""
+    loss, tint = estimate(setting.by_seed(LOSS).values()), colour(setting.number)
+    axes.axhline(loss.mean, color=tint, linewidth=1)
+    if loss.deviation:
+        axes.axhspan(loss.mean - loss.deviation, loss.mean + loss.deviation, color=tint, alpha=0.12, linewidth=0)
+    axes.text(
+        0.99,
+        loss.mean,
+        f"{setting.number}: dense",
+        transform=axes.get_yaxis_transform(),
+        color="white",
+        size=8,
+        weight="bold",
+        ha="right",
+        va="center_baseline",
+        bbox={"boxstyle": "round", "facecolor": tint, "linewidth": 0},
+    )
 
 
 def _dress(axes: Axes, title: str, x: str, y: str) -> None:

@@ -9,17 +9,32 @@ from importlib.resources import files
 
 from matplotlib.figure import Figure
 
-from moe.report.figures import CURVES, colour, curve_figure, source_figure, trade_off_figure
+from moe.report.comparison import Comparison
+from moe.report.effects import Effect
+from moe.report.figures import colour, curve_figure, curves_of, source_figure, trade_off_figure
 from moe.report.runs import Run, StoredLoad, printable
-from moe.report.settings import Setting
-from moe.report.table import Table, configs_table, left_out_table, notes, runs_table, settings_table
+from moe.report.settings import Setting, all_dense
+from moe.report.table import (
+    Table,
+    configs_table,
+    effect_notes,
+    effects_table,
+    left_out_table,
+    notes,
+    runs_table,
+    settings_table,
+)
 from moe.runs.heat_map import load_figure
 
 
-def render_page(title: str, runs: Sequence[Run], settings: Sequence[Setting]) -> str:
+def render_page(title: str, runs: Sequence[Run], comparison: Comparison, effects: Sequence[Effect]) -> str:
+    settings = comparison.settings
     parts = [f"<p>Settings: {len(settings)}. Finished runs: {sum(run.finished for run in runs)} of {len(runs)}.</p>"]
     if settings:
-        parts += [html_table(settings_table(settings, intervals=True)), f"<p>{escape(' '.join(notes(settings)))}</p>"]
+        parts += [html_table(settings_table(comparison, intervals=True)), _paragraph(notes(comparison))]
+    if effects:
+        table = effects_table(comparison, effects, intervals=True)
+        parts += ["<h2>The effect of each key</h2>", html_table(table), _paragraph(effect_notes(comparison, effects))]
     parts += _left_out(runs, settings)
     if settings:
         parts += [*_plots(settings), *_heat_maps(settings), *_sources(settings), *_details(settings)]
@@ -50,21 +65,23 @@ def _left_out(runs: Sequence[Run], settings: Sequence[Setting]) -> Iterator[str]
 def _plots(settings: Sequence[Setting]) -> Iterator[str]:
     entries = "".join(f"<li>{_chip(each.number)}{escape(each.label)}</li>" for each in settings)
     legend = f'<ul class="legend">{entries}</ul>'
-    yield "<h2>What balance costs</h2>"
-    yield _grid(
-        [
-            _image(trade_off_figure(settings), "Validation loss against maximum violation"),
-            '<div class="beside"><p>Lower left is better. A number marks a mean, its bars reach one standard '
-            f"deviation to either side, and the dots are the seeds.</p>{legend}</div>",
-        ]
-    )
+    if not all_dense(settings):
+        level = " A dense model is a line across." if any(each.dense for each in settings) else ""
+        yield "<h2>What balance costs</h2>"
+        yield _grid(
+            [
+                _image(trade_off_figure(settings), "Validation loss against maximum violation"),
+                '<div class="beside"><p>Lower left is better. A number marks a mean, its bars reach one standard '
+                f"deviation to either side, and the dots are the seeds.{level}</p>{legend}</div>",
+            ]
+        )
     yield "<h2>Curves</h2>"
     repeats = " Colours repeat after ten settings, with another dash for each ten." if len(settings) > 10 else ""
     yield (
         "<p>A line is the mean over a setting's seeds, and a band spans them. Dotted lines are runs that are left out "
         f"of the means. They, and the first tenth of any run, may lie above a loss plot.{repeats}</p>"
     )
-    yield legend + _grid(_image(curve_figure(settings, metric), name) for metric, name in CURVES.items())
+    yield legend + _grid(_image(curve_figure(settings, metric), name) for metric, name in curves_of(settings).items())
 
 
 def _loads(settings: Sequence[Setting]) -> Iterator[tuple[Setting, Run, StoredLoad]]:
@@ -75,6 +92,8 @@ def _loads(settings: Sequence[Setting]) -> Iterator[tuple[Setting, Run, StoredLo
 
 
 def _heat_maps(settings: Sequence[Setting]) -> Iterator[str]:
+    if all_dense(settings):
+        return
     pictures = []
     for setting, run, load in _loads(settings):
         which = printable(f"seed {run.config.get('seed')}, step {load.step}, {run.state}")
@@ -137,6 +156,10 @@ def html_table(table: Table) -> str:
 
 def _chip(number: int) -> str:
     return f'<span class="chip" style="background: {colour(number)}">{number}</span>'
+
+
+def _paragraph(sentences: Iterable[str]) -> str:
+    return f"<p>{escape(' '.join(sentences))}</p>"
 
 
 def _folded(summary: str, content: str) -> str:

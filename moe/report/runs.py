@@ -21,6 +21,9 @@ from moe.runs.folder import read_rows
 
 log = logging.getLogger(__name__)
 
+LOSS, SPEED = "val/loss", "perf/tokens_per_s"
+VAL_VIOLATION, STEP_VIOLATION = "val/max_violation", "moe/max_violation"
+
 
 class StoredLoad(NamedTuple):
     step: int
@@ -31,6 +34,7 @@ class StoredLoad(NamedTuple):
 
 @dataclass
 class Run:
+    path: Path
     name: str  # its folder, within the sweep's
     state: str = "finished"  # or failed, unfinished or unreadable
     reason: str = ""  # why it is not finished
@@ -91,7 +95,7 @@ def _run_folders(folder: Path) -> Iterator[Path]:
 
 
 def _read_run(path: Path, name: str) -> Run:
-    run = Run(name)
+    run = Run(path, name)
     try:
         if (description := _read_json(path / "run.json")) is not None:
             config, overrides = description.get("config"), description.get("overrides")
@@ -119,9 +123,7 @@ def _judge(run: Run, failure: str | None, summary: dict[str, Any]) -> tuple[str,
     last, steps = run.rows[-1] if run.rows else {"step": 0}, run.config.get("trainer.max_steps")
     if not summary.get("finished"):
         return "unfinished", f"still running or stopped; logged step {last['step']} of {steps}"
-    if not _is_finite(last.get("val/loss")) or last["step"] != (
-        summary.get("step") if summary.get("stopped_by") else steps
-    ):
+    if not _is_finite(last.get(LOSS)) or last["step"] != (summary.get("step") if summary.get("stopped_by") else steps):
         return "unreadable", "metrics.jsonl lacks the last step's validation"
     return "finished", ""
 
@@ -147,7 +149,7 @@ def _read_rows(path: Path) -> list[dict[str, Any]]:
 def _read_load(path: Path) -> StoredLoad | None:
     """A damaged file costs its picture, and not the run's numbers."""
     try:
-        if (content := _read_json(path)) is None:
+        if (content := _read_json(path)) is None or content["layers"] == []:
             return None
         layers = [int(layer) for layer in content["layers"]]
         sources = {name: _counts(each, layers) for name, each in dict(content.get("sources", {})).items()}

@@ -1,5 +1,6 @@
 """Pooling the runs that differ only by their seed, and naming each pool by what tells it from the others."""
 
+import functools
 import json
 import statistics
 from collections import defaultdict
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from moe.report.runs import Run, printable
+from moe.report.runs import LOSS, STEP_VIOLATION, VAL_VIOLATION, Run, printable
 from moe.runs.stored_config import BOOKKEEPING, is_among
 
 TOKENS = "data.tokens"  # in a run's config as the report reads it: the fingerprint of what the run read
@@ -23,6 +24,12 @@ class Setting:
     @property
     def label(self) -> str:
         return " ".join(f"{key}={value}" for key, value in self.keys.items()) or "all runs"
+
+    @functools.cached_property
+    def dense(self) -> bool:
+        """Whether its model has no MoE layer, as far as its runs have logged."""
+        rows = [row for run in self.runs for row in run.rows]
+        return bool(rows) and not any(STEP_VIOLATION in row or VAL_VIOLATION in row for row in rows)
 
     def by_seed(self, metric: str) -> dict[Any, float]:
         """The finished runs' results. A seed that ran twice counts once, as a repeat says nothing of the noise."""
@@ -71,6 +78,17 @@ def differing_keys(settings: Sequence[Setting]) -> list[str]:
     """Of the resolved configs."""
     keys = dict.fromkeys(key for each in settings for key in each.config)
     return [key for key in keys if len({each.config.get(key) for each in settings}) > 1]
+
+
+def all_dense(settings: Sequence[Setting]) -> bool:
+    """Of those that have logged a step."""
+    return {each.dense for each in settings if any(run.rows for run in each.runs)} == {True}
+
+
+def violation_metric(settings: Sequence[Setting]) -> str:
+    """One measure for all: a batch's violation is larger than the whole text's, so the two cannot be compared."""
+    scored = (each for each in settings if each.by_seed(LOSS) and not each.dense)
+    return VAL_VIOLATION if all(each.by_seed(VAL_VIOLATION) for each in scored) else STEP_VIOLATION
 
 
 def _as_typed(setting: Setting, key: str) -> str:

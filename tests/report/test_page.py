@@ -56,6 +56,35 @@ def test_names_and_values_stay_text(tmp_path, capsys):
     assert "1: _own.key=_&lt;script" in (tmp_path / "figure.svg").read_text()
 
 
+def test_the_effects_stay_text(tmp_path, capsys):
+    for number, (value, k) in enumerate([(AWKWARD, 1), (AWKWARD, 2), ("<b>\x1b[2J", 1), ("<b>\x1b[2J", 2)]):
+        write_run(tmp_path / str(number), f"<i>.key={value}", f"topk.k={k}", counts=None, config={"<u>.rider": value})
+    main(["report", str(tmp_path), "--baseline", f"<i>.key={AWKWARD}", "--baseline", "topk.k=2"])
+    output, page = capsys.readouterr().out, Page(tmp_path / "report.html")
+    for text in (output, page.text):
+        assert "The effect of <i>.key=<b>\\x1b[2J includes that of <u>.rider" in text and "\x1b" not in text
+        assert f"The baseline is #2: <i>.key={AWKWARD} topk.k=2." in text
+    assert not {"script", "b", "i", "u"} & page.tags
+
+
+def test_a_dense_model_is_a_line_across_the_plot_of_balance(tmp_path):
+    write_run(tmp_path / "0", "model.dense=false", loss=2, violation=0.2)
+    write_run(tmp_path / "1", "model.dense=true", loss=3)
+    trade_off = overview_figure(pool(read_runs(tmp_path))).axes[2]
+    assert "validation text" in trade_off.get_xlabel() and trade_off.get_ylim()[1] > 3
+    assert [(each.get_text(), each.get_position()[1]) for each in trade_off.texts] == [("1", 2), ("2: dense", 3)]
+
+
+def test_a_report_of_dense_models_says_nothing_of_experts(tmp_path, capsys):
+    for number, (lr, layers) in enumerate([(0.1, 2), (0.1, 4), (0.2, 2), (0.2, 4)]):
+        write_run(tmp_path / str(number), "model.dense=true", f"optim.lr={lr}", f"model.layers={layers}", loss=lr)
+    main(["report", str(tmp_path), "--figure", str(tmp_path / "figure.svg"), "--baseline", "4"])
+    page = Page(tmp_path / "report.html")
+    for text in (capsys.readouterr().out, page.text):
+        assert "-0.1000 noise unknown" in text and not re.search("violation|what balance|expert load", text, re.I)
+    assert len(page.sources) == 2 and "iolation" not in (tmp_path / "figure.svg").read_text()
+
+
 def test_the_figure_shows_means_of_finished_runs(tmp_path):
     write_run(tmp_path / "0", "seed=0", loss=2, violation=0.2)
     write_run(tmp_path / "1", "seed=1", loss=3, violation=0.4)
@@ -98,6 +127,9 @@ def test_a_sweep_in_which_every_job_died(tmp_path, capsys):
     main(["report", str(tmp_path)])
     assert re.search("failed +No such file", capsys.readouterr().out)
     assert "No such file." in Page(tmp_path / "report.html").text
+    for option in (["--csv", str(tmp_path / "table.csv")], ["--baseline", "1"]):
+        with pytest.raises(SystemExit, match=f"{option[0]} .*no run .*began to train"):
+            main(["report", str(tmp_path), *option])
 
 
 def test_the_table_is_printed_when_the_page_cannot_be_written(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""Reading, pooling and the numbers, on folders written by hand."""
+"""Reading, pooling and the numbers, on folders with chosen numbers."""
 
 import math
 
@@ -9,12 +9,11 @@ from moe.report.noise import paired_difference
 from moe.report.runs import read_runs
 from moe.report.settings import pool
 from moe.report.table import left_out_table, notes, settings_table
-from tests.report.sweeps import write_failure, write_run
+from tests.report.sweeps import as_dicts, compared, write_failure, write_run
 
 
-def rows_of(folder):
-    table = settings_table(pool(read_runs(folder)), intervals=True)
-    return [dict(zip(table.header, row, strict=True)) for row in table.rows]
+def rows_of(folder, *baseline):
+    return as_dicts(settings_table(compared(folder, *baseline), intervals=True))
 
 
 def labels_of(folder):
@@ -36,18 +35,82 @@ def test_means_spreads_and_verdicts(tmp_path):
         "above the lowest": "lowest",
         "95% interval": "-",
         "val violation": "0.50 ± 0.00",
+        "violation vs #1": "0",
+        "its 95% interval": "-",
         "step violation": "3.00 ± 0.00",
         "tokens/s": "1,000 ± 0",
     }
-    # The gaps are 0.1, -0.1 and 0.3, so the interval is 0.1 ± 4.303 * 0.2 / sqrt(3).
-    assert (bias["above the lowest"], bias["95% interval"]) == ("+0.1000 within noise", "-0.3969 to +0.5969")
+    # The gaps are 0.1, -0.1 and 0.3, so the interval is 0.1 ± 4.30265 * 0.2 / sqrt(3).
+    assert (bias["above the lowest"], bias["95% interval"]) == ("+0.1000 within noise", "-0.3968 to +0.5968")
     assert none["above the lowest"] == "+0.2000 beyond noise"
 
 
 @pytest.mark.parametrize(("seeds", "t"), [(2, 12.706), (4, 3.182), (6, 2.571), (10, 2.262), (30, 2.045)])
 def test_the_interval_follows_the_published_t_table(seeds, t):
     gap = paired_difference({seed: (-1.0) ** seed for seed in range(seeds)}, dict.fromkeys(range(seeds), 0.0))
-    assert gap.margin * math.sqrt(seeds - 1) == pytest.approx(t, abs=0.005)
+    assert gap.margin * math.sqrt(seeds - 1) == pytest.approx(t, abs=0.0005)
+
+
+@pytest.fixture
+def grid(tmp_path):
+    """Two ways to balance at two learning rates, and a dense model. The lowest loss is that of #4."""
+    for number, (balance, lr) in enumerate([("none", "1e-2"), ("none", "0.02"), ("aux", "1e-2"), ("aux", "0.02")]):
+        for seed in range(3):
+            typed = f"balance={balance}", f"optim.lr={lr}", f"seed={seed}"
+            loss, violation = (
+                2.4 - 0.1 * number + 0.01 * seed * number,
+                (4 + seed if number < 2 else 0.3 + seed * number / 10),
+            )
+            config = {"balance.scope": balance, "model.dense": False}
+            write_run(tmp_path / "a" / str(3 * number + seed), *typed, loss=loss, violation=violation, config=config)
+    for seed in range(3):
+        write_run(tmp_path / "dense" / str(seed), "model.dense=true", "optim.lr=0.02", f"seed={seed}", loss=2.5)
+    return tmp_path
+
+
+def test_a_chosen_baseline_gives_both_gaps(grid):
+    rows = {row["#"]: row for row in rows_of(grid, "1")}
+    assert list(rows) == ["4", "3", "2", "1", "5"]
+    assert rows["1"]["loss vs #1"] == rows["1"]["violation vs #1"] == "baseline"
+    # The gaps are -0.3, -0.27 and -0.24 in loss, and -3.7, -4.4 and -5.1 in violation.
+    assert (rows["4"]["loss vs #1"], rows["4"]["95% interval"]) == ("-0.2700 beyond noise", "-0.3445 to -0.1955")
+    assert (rows["4"]["violation vs #1"], rows["4"]["its 95% interval"]) == ("-4.40 beyond noise", "-6.14 to -2.66")
+    assert rows["2"]["violation vs #1"] == "+0.00 within noise"
+
+
+def test_a_dense_baseline_leaves_the_violation_to_the_best_moe(grid):
+    rows = {row["#"]: row for row in rows_of(grid, "model.dense=true")}
+    assert (rows["5"]["loss vs #5"], rows["5"]["val violation"], rows["5"]["violation vs #4"]) == ("baseline", "-", "-")
+    assert (rows["1"]["loss vs #5"], rows["1"]["violation vs #4"]) == ("-0.1000 beyond noise", "+4.40 beyond noise")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["3"], ["#3"], ["balance=aux optim.lr=1e-2"], ["optim.lr=1.0E-2", "balance.scope=aux"], ["a/7"], ["./a/7/"]],
+)
+def test_ways_to_name_the_baseline(grid, words):
+    assert compared(grid, *words).baseline.number == 3
+
+
+def test_the_baseline_may_be_a_folder_of_seeds_or_a_whole_label(grid):
+    label = compared(grid).settings[4].label
+    assert {compared(grid, word).baseline.number for word in (str(grid / "dense"), label, "model.dense=True")} == {5}
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("balance=aux", r"fits 2 settings.*\n  3: balance=aux .*\n  4: balance=aux [^\n]*$"),
+        ("balance=typo", r"balance=typo fits no setting.*\n  1: balance=none"),
+        ("9", "fits no setting"),
+        ("\x1b[2J", r"\\x1b\[2J fits no setting"),
+        ("topk.k=9", "has no finished run"),
+    ],
+)
+def test_a_baseline_that_is_not_one_finished_setting_is_refused(grid, word, message):
+    write_run(grid / "late", "topk.k=9", logged=2)
+    with pytest.raises(UserError, match=message):
+        compared(grid, word)
 
 
 def test_unequal_seeds_are_compared_on_those_that_are_shared(tmp_path):
@@ -58,7 +121,7 @@ def test_unequal_seeds_are_compared_on_those_that_are_shared(tmp_path):
         ("1", "lowest"),
         ("2", "+0.0130 noise unknown"),
     ]
-    assert any("different seeds" in line for line in notes(pool(read_runs(tmp_path))))
+    assert any("different seeds" in line for line in notes(compared(tmp_path)))
 
 
 def test_runs_that_read_other_tokens_from_one_path_are_told_apart(tmp_path):
@@ -66,7 +129,7 @@ def test_runs_that_read_other_tokens_from_one_path_are_told_apart(tmp_path):
         write_run(tmp_path / str(seed), "data.path=a.txt", f"seed={seed}", config=tokens)
     settings = pool(read_runs(tmp_path))
     assert [(each.label, len(each.runs)) for each in settings] == [("data.tokens=aa", 3), ("data.tokens=bb", 1)]
-    assert any("a file changed" in line for line in notes(settings))
+    assert any("a file changed" in line for line in notes(compared(tmp_path)))
 
 
 def test_a_repeated_seed_says_nothing_of_the_noise(tmp_path):
@@ -127,7 +190,7 @@ def test_a_mean_over_fewer_seeds_says_so(tmp_path):
 def test_losses_on_different_text_get_a_warning(tmp_path):
     write_run(tmp_path / "0", "data.tokenizer=bytes")
     write_run(tmp_path / "1", "data.tokenizer=gpt2")
-    assert "differ in data.tokenizer" in notes(pool(read_runs(tmp_path)))[-1]
+    assert "differ in data.tokenizer" in notes(compared(tmp_path))[-1]
 
 
 def test_a_linked_run_is_read_once(tmp_path):
