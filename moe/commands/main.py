@@ -17,6 +17,7 @@ COMMANDS = {
     "prepare": "tokenize a corpus ahead of time; takes Hydra overrides",
     "eval": "score a text with a trained model, and see its experts at work: moe eval RUN data.path=FILES",
     "export": "write a run as a Hugging Face folder: moe export RUN OUT",
+    "upcycle": "turn a dense model into an MoE: moe upcycle DENSE OUT --experts E --k K",
     "sample": "generate text with a trained model: moe sample RUN --prompt TEXT",
     "report": "compare the runs of a sweep in a table and a page: moe report SWEEP",
 }

@@ -24,6 +24,7 @@ _IMPLIED: dict[str, Any] = {
     "moe.hash_layers": 0,
     "topk.selection": "topk",
     "balance.bias_rule": "sign",
+    "balance.mtp_coeff": 0.3,
     "data.val_path": None,
     "data.format": "text",
     "data.document_mask": False,

@@ -17,7 +17,8 @@ def flops_per_token(config: Config, decoder: Decoder) -> float:
     windows = (min(model.window(layer) or length, length) for layer in range(model.layers + model.mtp_depth))
     keys = sum(window * (1 - window / (2 * length)) for window in windows)  # that a query sees, on average
     heads = (1 + model.mtp_depth) * decoder.lm_head.weight.numel()
-    return 6 * (decoder.parameter_counts()[1] + heads + per_key * keys)
+    products = 3 if config.lora.rank is None else 2  # LoRA's frozen matrices have no gradient of their own
+    return 2 * (products * (decoder.parameter_counts()[1] + heads) + 3 * per_key * keys)
 
 
 def peak_tokens_per_second(config: Config, decoder: Decoder, device: torch.device) -> float | None:

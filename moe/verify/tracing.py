@@ -26,6 +26,7 @@ from moe.verify.corpus import random_corpus
 
 BySequence = dict[tuple[int, ...], Tensor]  # a sequence's tokens -> [L, S, K]
 _EMBEDDING_GAIN = 8
+_ADAPTER_GAIN = 0.2  # an adapter then adds about half as much as its matrix has
 _TIMINGS = ("perf/tokens_per_s", "perf/mfu")
 
 
@@ -97,6 +98,11 @@ class TracedModel(LanguageModel):
         # and keys are small differences of large numbers, which show bf16's rounding and no fault.
         with torch.no_grad():
             self.decoder.embed_tokens.weight.mul_(_EMBEDDING_GAIN)
+            for each in described_parameters(self.decoder):
+                if each.factor == "b":  # at its first value, 0, no gradient would reach the other factor
+                    shard, shape = to_local(each.parameter), each.parameter.shape
+                    whole = torch.randn(shape, generator=generator) * _ADAPTER_GAIN / shape[-1] ** 0.5
+                    shard.copy_(whole[_place(shard_offsets(each.parameter), shard)] / self.config.lora.scale)
         self._first_weights, self._first_biases = self._whole_weights(), self._biases()
 
     def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
