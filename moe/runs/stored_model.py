@@ -18,6 +18,7 @@ from moe.errors import require
 from moe.hub.reading import HubModel
 from moe.model.decoder import Decoder
 from moe.model.lora.merging import MergedWeights
+from moe.model.roles import described_parameters
 from moe.model.weights import WeightSource, load_weights, read_shards
 from moe.parallel.collectives import on_every_rank
 from moe.runs.base import Base, content_hash, find_base
@@ -151,9 +152,19 @@ def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:
 
 
 def build_model(stored: TrainedModel | HubModel) -> torch.nn.Module:
+    return load_decoder(stored, torch.device("cpu"), torch.float32, _LogitsOnly)
+
+
+def load_decoder(
+    stored: TrainedModel | HubModel, device: torch.device, dtype: torch.dtype, kind: type[Decoder] = Decoder
+) -> Decoder:
+    """For inference on one device. The routers stay in fp32."""
     stored.check()
     architecture = stored.architecture.for_inference()
     with torch.device("meta"):
-        model = _LogitsOnly(architecture, architecture.model.vocab_size or 0)
-    load_weights(model.to_empty(device="cpu"), stored)
+        model = kind(architecture, architecture.model.vocab_size or 0)
+    for each in described_parameters(model):
+        if each.role != "router":
+            each.parameter.data = each.parameter.data.to(dtype)
+    load_weights(model.to_empty(device=device), stored)
     return model.eval()
