@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from moe.config.layer import ACTIVATIONS, DEFAULT_LIMITS
 from moe.errors import UserError
@@ -132,9 +133,10 @@ def _outline(value: Any, skip: str = "") -> Any:
     guards, and an activation that reads a tensor or the config, which could change unseen, is never recognised.
     """
     if isinstance(value, nn.Module):
-        return type(value), tuple(
-            (name, _outline(part)) for name, part in own_parts(value) if name != skip and name not in MODULE_BOOKKEEPING
-        )
+        # PEFT parametrizes the weights anew for every call, which gives the module a class that no cache has seen.
+        ignored = {skip, "parametrizations", *MODULE_BOOKKEEPING}
+        parts = tuple((name, _outline(part)) for name, part in own_parts(value) if name not in ignored)
+        return type_before_parametrizations(value), parts
     if isinstance(value, (int, float)):
         return guard_scalar(value)
     return value if value is None or isinstance(value, str) or callable(value) else ...

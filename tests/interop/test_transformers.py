@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from dataclasses import dataclass, replace
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -281,6 +282,24 @@ def test_probes_once_and_leaves_checkpointing_alone(target):
     assert_close(actual, run(experts, problem))
     target.check(experts, problem)
     assert interop._recognise.cache_info().misses == 1
+
+
+@pytest.mark.parametrize("target", ["sonicmoe-package_double", *ON_GPU], indirect=True)
+def test_probes_once_under_peft(target):
+    experts, problem = experts_and_problem()
+    lora = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=["gate_up_proj", "down_proj"], init_lora_weights=False
+    )
+    theirs = peft.inject_adapter_in_model(lora, nn.Sequential(experts))[0]
+    ours = copy.deepcopy(theirs).to(target.device, target.dtype)
+    ours.get_base_layer().config._experts_implementation = target.name
+    placed = problem.to(target.device, target.dtype)
+    interop._recognise.cache_clear()
+    outputs = [ours(placed.tensors["hidden"], placed.ids, placed.tensors["weights"]) for _ in range(3)]
+    assert_close(
+        outputs[-1], theirs(problem.tensors["hidden"], problem.ids, problem.tensors["weights"]), target.tolerance
+    )
+    assert interop._recognise.cache_info().misses == (target.name != "moe_grouped_mm")
 
 
 @pytest.mark.parametrize("target", ON_CPU[:2], indirect=True)
