@@ -8,13 +8,14 @@ import torch
 from moe.experts.activations import Activation
 from moe.experts.backend import Hints, run_experts
 from moe.experts.weights import ExpertWeights
+from moe.kernels.experts.buffers import Factors
 
 LIMIT = 1.03  # low enough to clamp many values, and off the grid of `exact` problems
 
 
 @dataclass
 class Problem:
-    tensors: dict  # hidden, weights, gate_up, down and any biases: what takes a gradient
+    tensors: dict  # hidden, weights, gate_up, down and any biases. With any factors, the matrices and biases are frozen
     ids: torch.Tensor
     upstream: torch.Tensor
     activation: str = "swiglu"
@@ -30,7 +31,7 @@ class Problem:
 
 
 def make_problem(
-    tokens=100, hidden=64, width=32, experts=6, k=3, sentinels=0.0, biases=(), ids=None, device="cpu", **layout
+    tokens=100, hidden=64, width=32, experts=6, k=3, sentinels=0.0, biases=(), ids=None, device="cpu", rank=0, **layout
 ):
     """Every value is exact in bf16, so that the oracle and a bf16 backend get the same problem."""
     # At a kink, rounding the pre-activation would flip the derivative. On a coarse grid it is exact in bf16.
@@ -51,27 +52,33 @@ def make_problem(
         "down": draw(experts, hidden, width, std=max(width, 2) ** -0.5),
     }
     tensors |= {name: draw(*tensors[name.removesuffix("_bias")].shape[:2], std=0.5) for name in biases}
+    for name in ("gate_up", "down") if rank else ():
+        _, outputs, inputs = tensors[name].shape
+        tensors[f"{name}_a"] = draw(experts, rank, inputs, std=max(inputs, 2) ** -0.5)
+        tensors[f"{name}_b"] = draw(experts, outputs, rank, std=max(rank, 2) ** -0.5)
     if layout.get("transposed"):
         tensors |= {name: tensors[name].mT.contiguous() for name in ("gate_up", "down")}
     return Problem(tensors, ids, draw(len(ids), hidden), **layout)
 
 
 def apply_backend(backend, problem, tensors, **options):
-    matrices = {name: tensor for name, tensor in tensors.items() if name not in ("hidden", "weights")}
+    matrices = {name: tensor for name, tensor in tensors.items() if name not in ("hidden", "weights", *Factors._fields)}
     limit = LIMIT if problem.activation in ("clamped_swiglu", "gpt_oss_swiglu") else None
     experts = ExpertWeights(
         **matrices,
         activation=Activation(problem.activation, limit),
         interleaved=problem.interleaved,
         transposed=problem.transposed,
+        factors=Factors._make(tensors[name] for name in Factors._fields) if "down_a" in tensors else None,
     )
     return run_experts(backend.function, tensors["hidden"], problem.ids, tensors["weights"], experts, Hints(**options))
 
 
 def differentiate(function, problem):
     """The output of `function(tensors)`, and every gradient."""
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in problem.tensors.items()}
-    output = function(leaves)
+    trained = ("hidden", "weights", *Factors._fields) if "down_a" in problem.tensors else problem.tensors
+    leaves = {name: problem.tensors[name].detach().requires_grad_() for name in trained}
+    output = function(problem.tensors | leaves)
     grads = torch.autograd.grad(output, list(leaves.values()), problem.upstream.to(output.dtype))
     return {"output": output.detach(), **dict(zip(leaves, grads, strict=True))}
 
@@ -86,6 +93,8 @@ def oracle(problem):
 
     def dense(t):
         gate_up, down = (t[name].mT if problem.transposed else t[name] for name in ("gate_up", "down"))
+        if "down_a" in t:
+            gate_up, down = gate_up + t["gate_up_b"] @ t["gate_up_a"], down + t["down_b"] @ t["down_a"]
         pre = torch.einsum("th,eih->tei", t["hidden"], gate_up) + t.get("gate_up_bias", 0)
         half = pre.shape[-1] // 2
         gate, up = (pre[..., 0::2], pre[..., 1::2]) if problem.interleaved else (pre[..., :half], pre[..., half:])

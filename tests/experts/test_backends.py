@@ -217,3 +217,9 @@ def test_compiles_as_one_graph_for_every_token_count(target):
         with torch.compiler.set_stance("fail_on_recompile" if tokens == 131 else "default"):
             result = differentiate(lambda tensors, problem=problem: compiled(target.backend, problem, tensors), problem)
         assert_close(result, oracle(problem), target.tolerance)
+
+
+def test_a_backend_that_takes_adapters_equals_merged_matrices(target):
+    if not target.backend.adapters:
+        pytest.skip(f"{target.name} gets merged matrices")
+    target.check(target.problem(rank=5, sentinels=0.3, biases=BIASES))
