@@ -24,8 +24,9 @@ def initialize(model: nn.Module, seed: int, std: float) -> None:
             _fill_normal(each, seed, std)
         else:
             to_local(each.parameter).fill_(each.role == "norm")
-    for buffer in model.buffers():
-        buffer.zero_()
+    for module in model.modules():
+        if list(module.buffers(recurse=False)):  # no buffer is sharded, so its module can fill it
+            module.reset_parameters()  # type: ignore[operator]
 
 
 @torch.no_grad()
