@@ -36,6 +36,15 @@ class ParallelConfig:
         )
 
     @property
+    def keeps_weights(self) -> bool:
+        return self.keep_unsharded != "none"
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """An `auto` that no plan has decided is that of `moe verify`, whose model has room for everything."""
+        return self.keep_unsharded in ("all", "auto")
+
+    @property
     def timeout_seconds(self) -> int:
         return seconds_of(self.timeout) or 0
 

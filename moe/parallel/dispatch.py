@@ -3,6 +3,7 @@
 `dispatch` only starts the transfer, so that the caller can compute something else before it calls `finish`.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe.config.layout import ParallelConfig
 from moe.experts.backend import NO_HINTS, Hints
 from moe.experts.permutation import Permutation, collect, pad_slots, sort_slots, spread
 
@@ -111,10 +113,16 @@ class AllGatherDispatcher(_ShardedDispatcher):
         @torch.compiler.disable
         def finish(experts: LocalExperts) -> Tensor:
             rows, row_slots = arrive()
-            partial = experts(rows, *self._unpack(row_slots), _padded(self.local_experts, pad_to, self.ranks))
+            ids, row_weights = self._unpack(row_slots)
+            ids, hints = self._fit(ids, pad_to)
+            partial = experts(rows, ids, row_weights, hints)
             return _start(self._scatter_sums, self._gather, partial)()[0]
 
         return Transfer(finish, (self.ranks - 1) * hidden.numel() * hidden.element_size())
+
+    def _fit(self, ids: Tensor, pad_to: int | None) -> tuple[Tensor, Hints]:
+        """The slots to compute, and a bound on their number."""
+        return ids, _padded(self.local_experts, pad_to, self.ranks)
 
     def _gather(self, rows: Tensor) -> tuple[Tensor, Any]:
         gathered = rows.new_empty(self.ranks * len(rows), rows.shape[1])
@@ -125,7 +133,43 @@ class AllGatherDispatcher(_ShardedDispatcher):
         return sums, dist.reduce_scatter_tensor(sums, rows, group=self.group, async_op=True)
 
 
+class BoundedDispatcher(AllGatherDispatcher):
+    """Its experts' buffers hold `max_load` even shares of the slots, where its parent's hold all ranks' slots.
+
+    Only while `trusting` does it keep to that bound, and leave out what exceeds it. Whoever sets that must then read
+    `overflowed`, and discard the results if it is true. Otherwise it fetches the number of slots, with a host sync.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, num_experts: int, max_load: float) -> None:
+        super().__init__(group, num_experts)
+        self.max_load, self.trusting = max_load, False
+        self.overflowed: Tensor | None = None  # true on the device once any call's slots have exceeded the bound
+
+    def _fit(self, ids: Tensor, pad_to: int | None) -> tuple[Tensor, Hints]:
+        if pad_to is not None:  # the capacity is a bound that always holds
+            return super()._fit(ids, pad_to)
+        bound = slot_bound(ids.numel() // self.ranks, self.ranks, self.max_load)
+        so_far = (ids < self.local_experts).flatten().cumsum(0)
+        if self.overflowed is not None:
+            self.overflowed |= so_far[-1] > bound
+        if not self.trusting:
+            return ids, Hints(int(so_far[-1]))
+        return ids.masked_fill(so_far.view_as(ids) > bound, self.local_experts), Hints(bound)
+
+
+def slot_bound(own_slots: int, ranks: int, max_load: float) -> int:
+    """An even share of all ranks' slots is as many as one rank has."""
+    return math.ceil(own_slots * min(max_load, ranks))
+
+
 DISPATCHERS = {"all_to_all": AllToAllDispatcher, "all_gather": AllGatherDispatcher}
+
+
+def build_dispatcher(config: ParallelConfig, group: dist.ProcessGroup, num_experts: int) -> Dispatcher:
+    if config.max_load is not None:
+        return BoundedDispatcher(group, num_experts, config.max_load)
+    return DISPATCHERS[config.dispatcher](group, num_experts)
+
 
 # Starts a collective on [rows, columns]; returns the buffer that it fills and the work to wait for.
 _Collective = Callable[[Tensor], tuple[Tensor, Any]]

@@ -12,6 +12,7 @@ class Meshes:
     dense: DeviceMesh  # FSDP2 for all but the experts
     expert_fsdp: DeviceMesh  # FSDP2 among the ranks that hold the same experts
     ep: DeviceMesh | None  # ranks that hold different experts: neighbours, so that tokens stay within a node
+    experts: DeviceMesh  # the copies and `ep`: all the ranks, where each holds its experts whole
 
 
 def build_meshes(layout: Layout, device_type: str) -> Meshes:
@@ -21,7 +22,7 @@ def build_meshes(layout: Layout, device_type: str) -> Meshes:
     ranks = init_device_mesh(device_type, (layout.replicate, layout.shard), mesh_dim_names=("replicate", "shard"))
     dense = fsdp_mesh(ranks, "shard")
     if layout.ep == 1:
-        return Meshes(dense, dense, None)
+        return Meshes(dense, dense, None, dense)
     shape = (layout.replicate, layout.shard // layout.ep, layout.ep)
     ranks = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "expert_shard", "ep"))
-    return Meshes(dense, fsdp_mesh(ranks, "expert_shard"), ranks["ep"])
+    return Meshes(dense, fsdp_mesh(ranks, "expert_shard"), ranks["ep"], fsdp_mesh(ranks, "ep"))

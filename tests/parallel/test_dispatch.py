@@ -5,7 +5,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe.parallel.dispatch import DISPATCHERS
+from moe.parallel.dispatch import DISPATCHERS, BoundedDispatcher
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
 from moe.registry import BACKENDS
 from tests.experts.cases import Problem, apply_backend, differentiate, make_problem, oracle
@@ -63,6 +63,12 @@ def _indices(args):
     return args[1] if isinstance(args[1], list) else []
 
 
+def trusting(group, num_experts):
+    dispatcher = BoundedDispatcher(group, num_experts, max_load=1.0)
+    dispatcher.trusting, dispatcher.overflowed = True, torch.tensor(False)
+    return dispatcher
+
+
 def count_host_syncs(dispatcher, pad_to):
     problem, syncs, tolist = make_problem(experts=8), HostSyncs(), torch.Tensor.tolist
 
@@ -71,7 +77,7 @@ def count_host_syncs(dispatcher, pad_to):
         return tolist(tensor)
 
     def layer(leaves):
-        transfer = DISPATCHERS[dispatcher](dist.group.WORLD, 8).dispatch(
+        transfer = DISPATCHERS.get(dispatcher, trusting)(dist.group.WORLD, 8).dispatch(
             leaves["hidden"], problem.ids, leaves["weights"], pad_to
         )
         return transfer.finish(lambda rows, ids, weights, _: rows * weights.sum(1, keepdim=True)).sum()
@@ -83,7 +89,8 @@ def count_host_syncs(dispatcher, pad_to):
 
 
 @pytest.mark.parametrize(
-    ("dispatcher", "pad_to", "syncs"), [("all_to_all", None, 1), ("all_to_all", 100, 0), ("all_gather", None, 0)]
+    ("dispatcher", "pad_to", "syncs"),
+    [("all_to_all", None, 1), ("all_to_all", 100, 0), ("all_gather", None, 0), ("bounded", None, 0)],
 )
 def test_host_syncs_per_layer(on_ranks, dispatcher, pad_to, syncs):
     assert on_ranks(2, count_host_syncs, dispatcher, pad_to) == [syncs] * 2

@@ -1,14 +1,23 @@
 """Running an objective over a step's micro-batches. A runner knows none of its terms."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from moe.config.schema import Config
 from moe.data.stream import Batch
 from moe.errors import UserError
+from moe.model.decoder import Decoder
+from moe.parallel.collectives import sum_over_ranks
+from moe.parallel.dispatch import BoundedDispatcher
+from moe.parallel.keeping import Keeper
+from moe.training.precision import DTYPES
 from moe.training.step.objective import Objective, StepTotals, Work
 from moe.training.step.terms import Sums
+
+log = logging.getLogger(__name__)
 
 
 class EagerStep:
@@ -21,6 +30,68 @@ class EagerStep:
 
     def make_room(self) -> None:
         """For other work on the device, such as validation."""
+
+
+def build_runner(config: Config, decoder: Decoder, device: torch.device) -> EagerStep:
+    """`config` has no `auto` left, and `decoder` is on its device."""
+    if not config.layout.sharded:
+        return CudaGraphStep(device) if config.trainer.cuda_graph else EagerStep()
+    runner = EagerStep()
+    if config.parallel.keeps_weights:
+        runner = KeepingStep(Keeper(decoder, config.parallel, DTYPES[config.trainer.precision]))
+    dispatchers = [layer.dispatcher for layer in decoder.moe_layers()]
+    bounded = [each for each in dispatchers if isinstance(each, BoundedDispatcher)]
+    return BoundedStep(runner, decoder, bounded, device) if bounded else runner
+
+
+class KeepingStep(EagerStep):
+    """Gathers sharded weights once for all the micro-batches."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    def __call__(self, objective: Objective, step: int, micro_batches: Sequence[Batch]) -> StepTotals:
+        with self._keeper.step():
+            objective.begin(step, micro_batches, self.run)
+            parts = [objective.differentiate(batch) for batch in micro_batches[:-1]]
+            self._keeper.before_last_backward()
+            parts.append(objective.differentiate(micro_batches[-1]))
+        return objective.totals(parts)
+
+
+class BoundedStep(EagerStep):
+    """Trusts that every rank's slots fit its buffers, and looks once, after the step. If any did not, all run it again.
+
+    Overflows come in spells. So the steps after one count their slots, until there is one that would have fitted.
+    """
+
+    def __init__(
+        self, runner: EagerStep, decoder: Decoder, dispatchers: Sequence[BoundedDispatcher], device: torch.device
+    ) -> None:
+        self._runner, self._decoder, self._dispatchers = runner, decoder, dispatchers
+        self._overflowed = torch.zeros((), dtype=torch.bool, device=device)
+        self._trusting = True
+        for dispatcher in dispatchers:
+            dispatcher.overflowed = self._overflowed
+
+    def __call__(self, objective: Objective, step: int, micro_batches: Sequence[Batch]) -> StepTotals:
+        self._overflowed.zero_()
+        self._trust(self._trusting)
+        totals = self._runner(objective, step, micro_batches)
+        self._trust(False)  # validation cannot be repeated
+        trusted, self._trusting = self._trusting, not sum_over_ranks(self._overflowed.int())
+        if self._trusting or not trusted:
+            return totals
+        log.info(
+            f"Step {step} gave a rank more than parallel.max_load={self._dispatchers[0].max_load} times its share of "
+            "the slots. It is run again with larger buffers, which the next steps keep while they need them."
+        )
+        self._decoder.zero_grad()
+        return self._runner(objective, step, micro_batches)
+
+    def _trust(self, trusting: bool) -> None:
+        for dispatcher in self._dispatchers:
+            dispatcher.trusting = trusting
 
 
 @dataclass
