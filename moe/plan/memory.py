@@ -39,7 +39,8 @@ def peak_memory(config: Config, decoder: Decoder) -> Memory:
     # FSDP2 gathers the weights one block ahead.
     gathered = saved.item * (1 + config.parallel.prefetch) * max(sizes) if layout.sharded else 0
     if layout.sharded:  # a unit's whole gradient, and its fp32 copy that is being reduced
-        in_flight = (saved.item + 4) * max(*sizes, head)
+        trained = (_computed_size(block, layout.ep, trained=True) for block in blocks)
+        in_flight = (saved.item + 4) * max(*trained, head * decoder.lm_head.weight.requires_grad)
     else:  # fused experts add to the sums, and any other gradient lives until it is added
         added = (each for each in described_parameters(decoder) if each.role != "experts" or not saved.backend.fused)
         in_flight = saved.item * max(each.parameter.numel() * each.parameter.requires_grad for each in added)
@@ -102,8 +103,9 @@ def _state(config: Config, decoder: Decoder) -> _State:
     iterated: Counter[int] = Counter()  # Muon's parameters by size: a shard, but at least one whole matrix
     for each in described_parameters(decoder):
         size = _shard_size(config, each)
-        weights += 4 * size
-        copies += precision.keeps_copy(each.role) * precision.dtype.itemsize * size
+        weights += each.parameter.itemsize * size  # LoRA's base has no fp32 master
+        if precision.keeps_copy(each.role) and each.parameter.dtype != precision.dtype:
+            copies += precision.dtype.itemsize * size
         if each.parameter.requires_grad:
             is_muons = config.optim.name == "muon" and takes_muon(each.role, each.matrices)
             gradients += precision.sum_dtype(each.role).itemsize * size
@@ -124,6 +126,7 @@ def _shard_size(config: Config, described: Described) -> int:
     return math.ceil(rows / ranks) * math.prod(rest)
 
 
-def _computed_size(block: nn.Module, ep: int) -> int:
-    """The elements of a block's weights that one rank computes with."""
-    return sum(each.parameter.numel() // (ep if each.role == "experts" else 1) for each in described_parameters(block))
+def _computed_size(block: nn.Module, ep: int, trained: bool = False) -> int:
+    """The elements of a block's weights that one rank computes with, or of those that are `trained`."""
+    counted = (each for each in described_parameters(block) if each.parameter.requires_grad or not trained)
+    return sum(each.parameter.numel() // (ep if each.role == "experts" else 1) for each in counted)

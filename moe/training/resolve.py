@@ -31,8 +31,8 @@ def resolve(config: Config) -> Config:
 
     if trainer.grad_precision != "fp32" and (why := _bf16_sums_unsupported_reason(config)):
         log.info(f"Summing gradients in fp32: a sum in bf16 {why}.")
-    if "router" in config.optim.freeze and config.balance.bias_rate:
-        log.info("optim.freeze has the router, so its selection bias stays as it is too.")
+    if not config.trains("router") and config.balance.bias_rate:
+        log.info("The router is frozen, so its selection bias stays as it is too.")
     trainer = replace(trainer, grad_precision=resolve_sums(config), cuda_graph=_resolve_graph(config, workload))
     return resolve_npu_options(replace(config, trainer=trainer), workload.device)
 

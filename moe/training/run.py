@@ -14,7 +14,6 @@ from lightning import Callback
 from moe import __version__
 from moe.config.schema import Config
 from moe.errors import require
-from moe.model.weights import WeightSource
 from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank, world_size
 from moe.runs.checkpoint import verify_checkpoint
 from moe.runs.description import Description, read_description
@@ -22,7 +21,7 @@ from moe.runs.folder import STACKS, RunFolder
 from moe.runs.manifest import DamagedCheckpoint, Progress
 from moe.runs.paths import checkpoints_in
 from moe.runs.resume import ResumePoint, announce, check_pruning, check_resumable, find_resume_point
-from moe.runs.stored_model import open_model
+from moe.runs.stored_model import first_weights
 from moe.training.callbacks.checkpointer import Checkpointer
 from moe.training.callbacks.collapse import CollapseWatch
 from moe.training.callbacks.loggers import RowLogger, check_loggers, destinations_opened
@@ -91,20 +90,23 @@ def _train_from(point: ResumePoint | None, job: Job, config: Config) -> float | 
         )
         announce(point, config)
         learning_rate = learning_rate.continuing(point.progress)
-    module = LanguageModel(config, data.vocab_size, _first_weights(config) if point is None else None, learning_rate)
+    weights, base = first_weights(config, point)
+    module = LanguageModel(config, data.vocab_size, weights, learning_rate)
     about = on_first_rank(lambda: _describe(job, config, point, data.fingerprint))
     is_new = point is None or point.progress.wandb_id != about.id
     identity = RunIdentity(str(about.id), str(about.name), about.sweep, is_new, point.history if point else None)
     done, vocab_size = point.progress.step if point else 0, config.model.vocab_size or data.vocab_size
     progress = Progress(done, about.config, data.fingerprint, identity.id, asked=job.asked, vocab_size=vocab_size)
     folder = RunFolder(job.folder)
-    checkpointer = Checkpointer(config, folder, progress, point.path if point else None)
+    checkpointer = Checkpointer(config, folder, replace(progress, base=base), point.path if point else None)
 
     with contextlib.ExitStack() as stack:
         stack.callback(folder.close)
         on_first_rank(lambda: folder.open(about, point))
         total, active = module.decoder.parameter_counts()
-        log.info(f"Model: {total:,} parameters, {active:,} active; {config.layout}.\nFolder: {folder.path}")
+        trained = sum(each.numel() for each in module.decoder.parameters() if each.requires_grad)
+        counts = f"{total:,} parameters, {active:,} active" + (f", {trained:,} trained" if trained < total else "")
+        log.info(f"Model: {counts}; {config.layout}.\nFolder: {folder.path}")
 
         logger, stopper = RowLogger(folder), Stopper(config.trainer.max_seconds, lambda: checkpointer.saver.failed)
         callbacks: list[Callback] = [checkpointer, *user_callbacks, stopper]
@@ -143,15 +145,6 @@ def _check_point(point: ResumePoint, job: Job, config: Config) -> bool:
     if point.run_folder == job.folder:
         check_pruning(point, config, job.overrides)
     return is_over
-
-
-def _first_weights(config: Config) -> WeightSource | None:
-    if config.init_from is None:
-        return None
-    weights = open_model(config.init_from)
-    on_every_rank(weights.check)
-    log.info(f"Starting from the weights of {config.init_from}.")
-    return weights
 
 
 def _describe(job: Job, config: Config, point: ResumePoint | None, fingerprint: str) -> Description:
