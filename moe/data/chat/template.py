@@ -34,9 +34,10 @@ class ChatTemplate:
         source = tokenizer.chat_template
         require(
             source,
-            f"{called} has no chat template, which the format chat needs. Choose an instruction-tuned model's, such as "
+            f"{called} has no chat template, which a chat needs. Choose an instruction-tuned model's, such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct, or put a chat_template.jinja beside your tokenizer.json.",
         )
+        self._called = called
         self.facts = [source, dict(tokenizer.named_tokens), date]  # all that its text depends on
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
@@ -47,7 +48,7 @@ class ChatTemplate:
         given = {"raise_exception": _refuse, "strftime_now": datetime.datetime.fromisoformat(date).strftime}
         try:
             self._template = environment.from_string(str(source), {**given, **tokenizer.named_tokens})
-            ends = self._ends_of_turn(tokenizer.added_tokens)
+            self.ends = ends = self._ends_of_turn(tokenizer.added_tokens)
         except (TemplateError, Unusable) as error:
             raise UserError(f"Cannot use the chat template of {called}: {error}") from error
         if not ends:
@@ -67,6 +68,13 @@ class ChatTemplate:
             for before, mark in zip(parts[::2], parts[1::2], strict=False):
                 places[mark] = length = length + len(before)
         return Rendered(text, list(self._spans(conversation, text, places)))
+
+    def prompt(self, messages: list[Message]) -> str:
+        """The text that the assistant's next message follows."""
+        try:
+            return self._template.render(messages=messages, tools=None, documents=None, add_generation_prompt=True)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise UserError(f"The chat template of {self._called} refuses these messages: {error}") from error
 
     def _require_printed(self, conversation: dict[str, Any], text: str) -> None:
         """Many templates pass over tool calls, and over roles that they do not know."""
