@@ -15,6 +15,7 @@ from moe.report.figures import colour, curve_figure, curves_of, source_figure, t
 from moe.report.runs import Run, StoredLoad, printable
 from moe.report.settings import Setting, all_dense
 from moe.report.table import (
+    INTERVALS,
     Table,
     configs_table,
     effect_notes,
@@ -141,13 +142,20 @@ def _details(settings: Sequence[Setting]) -> Iterator[str]:
 
 
 def html_table(table: Table) -> str:
+    """An interval goes beneath its gap, so that a row fits the page."""
     first_number = len(table.header) - table.numeric
 
     def line(tag: str, cells: Sequence[str]) -> str:
         texts = [f"<span>{escape(cell)}</span>" for cell in cells[:first_number]]
         if tag == "td" and table.header[0] == "#":
             texts[0] = _chip(int(cells[0]))
-        numbers = (f'<{tag} class="number">{escape(cell)}</{tag}>' for cell in cells[first_number:])
+        stacked: list[str] = []
+        for heading, cell in zip(table.header[first_number:], cells[first_number:], strict=True):
+            if heading not in INTERVALS:
+                stacked.append(escape(cell))
+            elif cell != "-":
+                stacked[-1] += f"<small>{escape(cell)}</small>"
+        numbers = (f'<{tag} class="number">{cell}</{tag}>' for cell in stacked)
         return "".join(["<tr>", *(f"<{tag}>{text}</{tag}>" for text in texts), *numbers, "</tr>\n"])
 
     head, body = line("th", table.header), "".join(line("td", row) for row in table.rows)

@@ -33,6 +33,7 @@ _VALIDATION_KEYS = tuple(
     )
 )
 _NOTHING = "-"
+INTERVALS = ("95% interval", "its 95% interval")  # the headings for the loss and the violation
 
 
 @dataclass
@@ -174,7 +175,7 @@ def _metrics(settings: Sequence[Setting]) -> list[str]:
 def _compared(comparison: Comparison) -> dict[str, str]:
     """The metrics that get gaps, with the headings of their intervals."""
     has_violations = sum(bool(each.by_seed(comparison.violation)) for each in comparison.settings) > 1
-    return {LOSS: "95% interval"} | ({comparison.violation: "its 95% interval"} if has_violations else {})
+    return {LOSS: INTERVALS[0]} | ({comparison.violation: INTERVALS[1]} if has_violations else {})
 
 
 def _by_source(settings: Sequence[Setting]) -> list[list[Setting]]:
@@ -210,7 +211,10 @@ def _spread(setting: Setting, metric: str) -> str:
 def _gap_columns(comparison: Comparison, metric: str, interval: str, intervals: bool) -> dict[str, list[str]]:
     reference = comparison.reference(metric)
     if metric != LOSS and reference is not None:
-        heading, itself = f"violation vs #{reference.number}", "baseline" if reference is comparison.baseline else "0"
+        heading, itself = (
+            f"violation vs #{reference.number}",
+            "baseline" if reference is comparison.baseline else "reference",
+        )
     elif comparison.baseline is not None:
         heading, itself = f"loss vs #{comparison.baseline.number}", "baseline"
     else:

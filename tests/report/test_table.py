@@ -35,7 +35,7 @@ def test_means_spreads_and_verdicts(tmp_path):
         "above the lowest": "lowest",
         "95% interval": "-",
         "val violation": "0.50 ± 0.00",
-        "violation vs #1": "0",
+        "violation vs #1": "reference",
         "its 95% interval": "-",
         "step violation": "3.00 ± 0.00",
         "tokens/s": "1,000 ± 0",
