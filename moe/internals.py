@@ -23,6 +23,11 @@ def is_transformed() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_being_compiled() -> bool:
+    """By any stage of torch.compile, also one that runs Python code itself, as AOTAutograd does."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def is_inside_custom_function() -> bool:
     """The forward of an `autograd.Function`, as in a reentrant checkpoint, which turns off both modes of autograd."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

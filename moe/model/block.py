@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from moe.config.model import Architecture
 from moe.experts.activations import Activation
+from moe.kernels.recomputation import recompute
 from moe.model.attending import KeyValueCache
 from moe.model.attention import Attention, RMSNorm
 from moe.model.latent_attention import LatentAttention
@@ -39,6 +39,7 @@ class Block(nn.Module):
                 backend=config.backend,
                 table=table,
             )
+            self.mlp.router.is_recomputed = model.recompute
         else:
             activation = Activation(moe.activation, moe.activation_limit)
             self.mlp = with_role("dense_mlp", MLP(model.hidden, config.mlp_width(index), activation))
@@ -48,8 +49,7 @@ class Block(nn.Module):
     ) -> tuple[Any, ...]:
         """The new hidden states, and then whatever else the MoE layer returns. `routing` is for that layer."""
         if self.recompute:
-            compute = functools.partial(self._compute, cache=cache, **routing)
-            return checkpoint(compute, hidden, rotary, spans, use_reentrant=False, preserve_rng_state=False)
+            return recompute(functools.partial(self._compute, cache=cache, **routing), hidden, rotary, spans)
         return self._compute(hidden, rotary, spans, cache, **routing)
 
     def _compute(

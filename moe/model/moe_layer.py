@@ -13,6 +13,7 @@ from moe.experts.backend import compute_dtype
 from moe.experts.module import Experts
 from moe.internals import is_inside_custom_function
 from moe.kernels.policy import policy_for
+from moe.kernels.recomputation import kept
 from moe.model.mlp import MLP
 from moe.model.roles import with_role
 from moe.parallel.dispatch import Dispatcher, LocalDispatcher
@@ -82,7 +83,7 @@ class MoELayer(nn.Module):
 
         capacity = expert_capacity(len(tokens), self.router.topk.k, self.config)
         if dropped is None and capacity is not None:
-            dropped = over_capacity(ids, weights, capacity, self.config)
+            dropped = kept(lambda: over_capacity(ids, weights, capacity, self.config), self.router.is_recomputed)
         if dropped is not None:
             ids = ids.masked_fill(dropped.reshape(ids.shape), self.config.num_experts)
             stats = stats.updated(dropped=dropped.reshape(stats.dropped.shape))

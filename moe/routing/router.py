@@ -9,6 +9,7 @@ from moe.config.layer import RouterConfig, TopKConfig, check_routing
 from moe.errors import require
 from moe.internals import KeepsBuffersInFp32
 from moe.kernels.policy import FUSED, kernel_rule
+from moe.kernels.recomputation import kept
 from moe.kernels.router.operators import fused_routing
 from moe.registry import BIAS_RULES
 from moe.routing.balance import z_loss
@@ -28,6 +29,7 @@ class Routing(NamedTuple):
 
 class Router(KeepsBuffersInFp32):
     role, kernels = "router", FUSED
+    is_recomputed = False  # set by a block that recomputes it
     selection_bias: Tensor  # [E] fp32, since bf16 would round its small steps away
 
     def __init__(
@@ -61,7 +63,8 @@ class Router(KeepsBuffersInFp32):
         elif self.kernels.router(logits, self.config, self.topk):
             results = fused_routing(logits, self.selection_bias, mask, kernel_rule(self.config, self.topk))
         else:
-            results = self._route_plainly(logits, mask, choose(logits, self.selection_bias, self.config, self.topk))
+            chosen = kept(lambda: choose(logits, self.selection_bias, self.config, self.topk), self.is_recomputed)
+            results = self._route_plainly(logits, mask, chosen)
         weights, expert_ids, counts, score_sums, z_sums, top_score_sums, tokens = results
         by_sequence = expert_ids.view(*mask.shape, self.topk.k)
         stats = RoutingStats(

@@ -61,6 +61,8 @@ def _call_routing():
         for experts, topk in ((160, {"k": 8}), (256, {"k": 8, "groups": 8, "keep_groups": 4})):
             case = router_checks.make_case("cpu", (1, 4), experts, topk, score=score)
             router_checks.solve(case)
+            if "groups" not in topk:
+                case.router.bias_statistic(case.logits, case.mask.flatten(), "quantile")
             rule = policy.kernel_rule(case.router.config, case.router.topk)
             fused_dense_routing(case.logits.requires_grad_(), None, rule)[0].sum().backward()
 

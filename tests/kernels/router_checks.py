@@ -14,6 +14,7 @@ from moe.interop import megatron
 from moe.kernels import policy
 from moe.kernels.router import dense_operators, operators
 from moe.routing.router import Router
+from tests.routing.ties import check_recomputation
 from tests.support import assert_close
 
 SCORES_IN_FP64 = {
@@ -232,3 +233,13 @@ def check_compilation(cases, backend):
     for index, case in enumerate(cases):
         with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
             assert_identical(solve(case, compiled), solve(case, route))
+
+
+def check_fused_recomputation(device, backend):
+    """The kernel runs once in the plain run and once in the recomputed one, and plain PyTorch never chooses."""
+    with (
+        mock.patch.object(operators, "_launch", wraps=operators._launch) as launch,
+        mock.patch("moe.routing.router.choose", side_effect=AssertionError("not fused")),
+    ):
+        check_recomputation(device, backend)
+    assert launch.call_count == 2

@@ -131,6 +131,11 @@ def test_compiles_with_the_gate_as_one_graph(interpreted):
     interpreted(fusing_on_cpu, _check_compilation)
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_recomputation_keeps_the_fused_routers_choices(interpreted, backend):
+    interpreted(fusing_on_cpu, functools.partial(checks.check_fused_recomputation, "cpu", backend))
+
+
 @pytest.fixture
 def no_kernels(monkeypatch):
     """The CPU passes for a GPU on which any kernel fails."""

@@ -77,6 +77,11 @@ def test_the_histogram_of_thresholds(score):
     checks.check_thresholds(glm45((3, 10923), score=score))
 
 
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_recomputation_keeps_the_fused_routers_choices(backend):
+    checks.check_fused_recomputation("cuda", backend)
+
+
 def test_megatron():
     checks.check_megatron("cuda", 4097, 160, 8, False, None, None, 2.5, "sigmoid")
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe.kernels.recomputation import once
 from moe.kernels.router.rule import Rule
 from moe.kernels.shortcut import with_shortcut
 
@@ -34,12 +35,16 @@ def _run_forward(
     rule.check(logits, bias)
     if mask.ndim != 2 or mask.numel() != logits.shape[0]:
         raise ValueError(f"The mask {list(mask.shape)} must be [B, S], for logits {list(logits.shape)} of [B * S, E].")
+    return once(lambda: _launch(logits, bias, mask, rule))  # type: ignore[return-value]
+
+
+def _launch(logits: Tensor, bias: Tensor, mask: Tensor, rule: Rule) -> tuple[Tensor, ...]:
     import moe.kernels.router.slots as slots
 
-    results = _empty_results(logits, mask, k)
+    results = _empty_results(logits, mask, rule.k)
     with torch.cuda.device_of(logits):
         slots.fill_routing(results, logits.contiguous(), bias.contiguous(), mask.contiguous(), rule)
-    return results  # type: ignore[return-value]
+    return results
 
 
 def _run_backward(
