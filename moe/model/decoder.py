@@ -17,6 +17,8 @@ from moe.model.mtp import MtpLayer, ahead
 from moe.model.roles import with_role
 from moe.model.rotary import rotary_table
 from moe.routing.choice import TokenRouting
+from moe.routing.hashing import hash_tables
+from moe.routing.replay import by_layer
 from moe.routing.stats import RoutingStats
 
 
@@ -57,7 +59,8 @@ class Decoder(nn.Module):
         self.config = model = config.model
         self.score, self._experts, self._k = config.router.score, config.moe.num_experts, config.topk.k
         self.embed_tokens = with_role("embedding", nn.Embedding(vocab_size, model.hidden))
-        self.layers = nn.ModuleList(Block(config, index) for index in range(model.layers))
+        tables = hash_tables(config, vocab_size)
+        self.layers = nn.ModuleList(Block(config, index, tables.get(index)) for index in range(model.layers))
         self.norm = RMSNorm(model.hidden, model.norm_eps)
         self.lm_head = (
             TiedHead(self.embed_tokens)
@@ -90,6 +93,8 @@ class Decoder(nn.Module):
             if not block.is_sparse:
                 return block(hidden, rotary, spans, cache)[0]
             given = {} if replay is None else {name: field[len(layers)] for name, field in replay._asdict().items()}
+            if block.mlp.router.table is not None:  # type: ignore[union-attr]
+                given["token_ids"] = tokens
             hidden, stats, *more = block(hidden, rotary, spans, cache, mask=mask, with_routing=with_routing, **given)
             layers.append(stats)
             if with_routing:
@@ -108,6 +113,13 @@ class Decoder(nn.Module):
         logits, *mtp_logits = (self.lm_head(_scaled(final, self.config.logit_scale)) for final in finals)
         stats = RoutingStats.stack(layers) if layers else RoutingStats.of_no_layer(tokens, self._experts, self._k)
         return DecoderOutput(logits, stats, routings, tuple(mtp_logits))
+
+    def replay_of(self, record: Tensor | None, tokens: Tensor) -> Replay | None:
+        """From the expert ids that an inference engine recorded for `tokens`."""
+        if record is None:
+            return None
+        expert_ids = by_layer(torch.as_tensor(record, device=tokens.device), tokens, self.config, self._k)
+        return Replay(expert_ids, torch.zeros_like(expert_ids, dtype=torch.bool))
 
     def blocks(self) -> list[Block]:
         """In the order in which they run, with those of MTP."""

@@ -139,8 +139,9 @@ def _open_base(source: str, beneath: tuple[Path, ...]) -> tuple[WeightSource, Ba
 
 
 class _LogitsOnly(Decoder):
-    def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override]
-        return super().forward(tokens).logits
+    def forward(self, tokens: Tensor, *, expert_ids: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """`expert_ids` [B * S, MoE layers, K] replays the routing that an inference engine recorded."""
+        return super().forward(tokens, replay=self.replay_of(expert_ids, tokens)).logits
 
 
 def load_model(path: str | os.PathLike[str]) -> torch.nn.Module:

@@ -92,8 +92,8 @@ class TracedModel(LanguageModel):
         generator, rate = torch.Generator().manual_seed(0), self.config.balance.bias_rate
         for layer in self.decoder.moe_layers():
             bias = layer.router.selection_bias
-            if rate:  # as if some ten steps had moved it
-                bias.copy_(10 * rate * torch.randn(len(bias), generator=generator))
+            if rate:  # as if some ten steps had moved it, though never so far that it alone would choose
+                bias.copy_(min(10 * rate, 0.05) * torch.randn(len(bias), generator=generator))
         # Tokens that stay distinct. Otherwise deeper layers see nearly one vector, and the gradients of their queries
         # and keys are small differences of large numbers, which show bf16's rounding and no fault.
         with torch.no_grad():
@@ -111,14 +111,17 @@ class TracedModel(LanguageModel):
         records = self._leader.choices, self._leader.drops
         replay = Replay(*(torch.stack([record[each] for each in _sequences(batch.inputs)], 1) for record in records))
         output = super().forward(batch, True, replay=replay)
-        self._count_rerouted(output)
+        self._count_rerouted(output, batch)
         return output
 
-    def _count_rerouted(self, output: DecoderOutput) -> None:
+    def _count_rerouted(self, output: DecoderOutput, batch: Batch) -> None:
         config, stats = self.config, output.stats
         by_layer = self.decoder.moe_layers(), output.routings, stats.expert_ids.flatten(1, 2), stats.dropped
         for layer, routing, given, dropped in zip(*by_layer, strict=True):
-            own = choose(routing.logits, layer.router.selection_bias, config.router, config.topk)
+            if layer.router.table is None:
+                own = choose(routing.logits, layer.router.selection_bias, config.router, config.topk)
+            else:
+                own = layer.router.table(batch.inputs.flatten())
             real = given < config.moe.num_experts
             self._slots += int(real.sum())
             self._rerouted += int((given[:, :, None] != own[:, None, :]).all(-1)[real].sum())

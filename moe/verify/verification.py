@@ -10,6 +10,7 @@ from torch import Tensor
 from moe.config.layer import DEFAULT_LIMITS, BackendConfig
 from moe.config.layout import ParallelConfig
 from moe.config.schema import Config
+from moe.registry import BIAS_RULES
 from moe.training.resolve import resolve
 from moe.verify.tracing import Trace, trace_step
 
@@ -20,6 +21,8 @@ REROUTED_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 
 # Of the update from given gradients. Muon's iteration magnifies its own rounding some hundred times.
 UPDATE_TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2}
+# Of a bias that is read off a statistic of the scores, where rounding can move a token to a histogram's next bin.
+STATISTIC_TOLERANCES = {"fp32": 1e-2, "bf16": 5e-2}
 
 _ROLES = {"router": "gate", "shared_experts": "shared experts", "norm": "norms", "dense_mlp": "dense MLP"}
 
@@ -59,6 +62,7 @@ def shrink(config: Config) -> Config:
             config.moe,
             activation_limit=0.6 if config.moe.activation in DEFAULT_LIMITS else None,
             shared_width=config.moe.shared_width and 64,
+            hash_layers=min(config.moe.hash_layers, 1),
         ),
         balance=replace(
             balance,
@@ -97,19 +101,25 @@ def judge(config: Config, trace: Trace) -> list[Finding]:
     """Compares `trace`, which is a step of `config`, with the reference."""
     plain, precision = reference_config(config), config.trainer.precision
     reference = trace_step(plain, trace)
-    exact_bias = config.balance.bias_rule == "sign"  # another rule's arithmetic may round by device
-    findings = compare(trace, reference, precision, exact_bias)
+    bias_tolerance = _bias_tolerance(config.balance.bias_rule, precision)
+    findings = compare(trace, reference, precision, bias_tolerance)
     if precision == "fp32" or config.moe.activation in ("swiglu", "geglu"):
         return findings
     # At a kink, rounding flips the derivative itself. What that costs is measured on the reference backend.
     rounded = trace_step(replace(plain, trainer=replace(plain.trainer, precision=precision)), trace)
     return [
         replace(finding, tolerance=max(finding.tolerance, 2 * noise.error))
-        for finding, noise in zip(findings, compare(rounded, reference, precision, exact_bias), strict=True)
+        for finding, noise in zip(findings, compare(rounded, reference, precision, bias_tolerance), strict=True)
     ]
 
 
-def compare(trace: Trace, reference: Trace, precision: str, exact_bias: bool) -> list[Finding]:
+def _bias_tolerance(rule: str, precision: str) -> float:
+    if BIAS_RULES[rule].statistic is not None:
+        return STATISTIC_TOLERANCES[precision]
+    return 0.0 if rule == "sign" else TOLERANCES["fp32"]  # another rule's arithmetic may round by device
+
+
+def compare(trace: Trace, reference: Trace, precision: str, bias_tolerance: float) -> list[Finding]:
     """The error of each loss, and the worst among the tensors of each kind of gradient."""
     tolerance = TOLERANCES[precision]
     findings = [
@@ -127,7 +137,7 @@ def compare(trace: Trace, reference: Trace, precision: str, exact_bias: bool) ->
     findings.append(Finding("update of the weights", _relative_error(*updates), UPDATE_TOLERANCES[precision]))
     findings.append(Finding("stale bf16 copies", trace.stale_copies, 0))
     bias_error = _relative_error(trace.bias_updates, reference.bias_updates)
-    findings.append(Finding("selection bias update", bias_error, 0.0 if exact_bias else TOLERANCES["fp32"]))
+    findings.append(Finding("selection bias update", bias_error, bias_tolerance))
     findings.append(Finding("share of slots rerouted", reference.rerouted, REROUTED_TOLERANCES[precision]))
     return findings
 
