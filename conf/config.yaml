@@ -111,6 +111,7 @@ lora:
   unfreeze: [] # other roles, which train in full: lora.unfreeze=router
 
 backend:
+  name: ??? # auto, reference, grouped_mm, triton, sonicmoe, npu, or a plug-in's
   permute_fusion: auto # backend=npu: auto, true or false
   gate: matmul # backend=npu: matmul, or pypto for our PyPTO kernel
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 
@@ -98,6 +99,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_page_of_keys_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "scripts/write_keys.py"))
+    assert script["PAGE"].read_text() == script["page"](), "Run: python scripts/write_keys.py"
 
 
 def test_the_layer_example_in_the_docs_trains():

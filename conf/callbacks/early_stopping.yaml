@@ -1,4 +1,4 @@
-early_stopping:
+early_stopping: # ends the run when val/loss has stopped falling
   _target_: lightning.pytorch.callbacks.EarlyStopping
   monitor: val/loss
   patience: 3 # validations without a new lowest value

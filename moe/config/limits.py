@@ -1,4 +1,4 @@
-"""The largest values that a config may have. docs/configuration.md lists them.
+"""The largest values that a config may have. docs/keys.md lists them.
 
 They are far beyond any published model. Past them, even estimating a run's memory would hang or overflow.
 """

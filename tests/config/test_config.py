@@ -140,5 +140,5 @@ def test_mistakes_name_the_key(overrides, words):
 def test_every_limit_is_enforced_and_documented(key):
     with pytest.raises(UserError, match=f"{key}=.* is above the limit"):
         compose([f"++{key}={LIMITS[key] + 1}"])
-    (row,) = re.findall(rf"^\| ([\d,]+) \|.*`{key}`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    (row,) = re.findall(rf"^\| `{key}` \|.*at most ([\d,]+) \|", (ROOT / "docs/keys.md").read_text(), re.MULTILINE)
     assert row == f"{LIMITS[key]:,}"
