@@ -23,7 +23,7 @@ from moe.training.scoring import Scorer
 from moe.training.step.bias import BiasUpdate
 from moe.training.step.divergence import DivergenceGuard, require_finite
 from moe.training.step.objective import Objective
-from moe.training.step.runners import CudaGraphStep, EagerStep
+from moe.training.step.runners import EagerStep, build_runner
 from moe.training.step.terms import terms_of
 
 
@@ -69,7 +69,7 @@ class LanguageModel(LightningModule):
     def on_fit_start(self) -> None:
         self._bias_update = BiasUpdate(self.decoder, self.config)
         self.objective = self.configure_objective()
-        self.runner = CudaGraphStep(self.device) if self.config.trainer.cuda_graph else EagerStep()
+        self.runner = build_runner(self.config, self.decoder, self.device)
         self.guard = DivergenceGuard(self.device)
         self.speedometer = Speedometer(self.config, self.decoder, self.device)
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from moe.commands.hydra_app import compose
 from moe.errors import UserError
+from moe.experts.module import Experts
 from moe.model.initialization import initialize
 from moe.parallel.dtensor import to_local
 from moe.training import building, module
@@ -127,7 +128,61 @@ def test_ranks_that_receive_no_token(on_ranks, dispatcher, backend):
     assert gradient[:2].any() and not gradient[2:].any()
 
 
-@pytest.mark.parametrize("layout", [LAYOUTS["hsdp2x2"], f"{LAYOUTS['ep2xfsdp2']} model.recompute=true"])
+WEIGHTS, ALL = "parallel.keep_unsharded=weights", "parallel.keep_unsharded=all"
+BOUNDED = "parallel.dispatcher=all_gather parallel.max_load=1.5"
+
+
+@pytest.mark.parametrize(
+    ("layout", "model"),
+    [
+        *((f"{layout} {keep}", BALANCES["global"]) for layout in LAYOUTS.values() for keep in (WEIGHTS, ALL)),
+        (f"parallel=hsdp trainer.devices=2 {WEIGHTS}", BALANCES["sequence"]),  # two whole copies
+        (f"{LAYOUTS['ep2xfsdp2']} {ALL} model.recompute=true parallel.prefetch=false", BALANCES["sequence"]),
+        (f"{LAYOUTS['ep2xfsdp2']} {ALL}", "optim.freeze=[experts,embedding,norm]"),
+        (f"{LAYOUTS['ep2xfsdp2']} {ALL}", "moe=gpt_oss moe.num_experts=2 topk.k=2 balance.z_coeff=0.001"),
+        (f"{LAYOUTS['ep2']} {ALL}", "model.tie_embeddings=true model.mtp_depth=1"),
+    ],
+)
+def test_keeping_weights_unsharded_equals_one_process(on_ranks, layout, model):
+    check(on_ranks, layout, model)
+
+
+def buffers_and_traces(config, init):
+    """The bound that each call of the experts was given, and the slots that it was."""
+    calls, forward = [], Experts.forward
+
+    def noted(self, hidden, expert_ids, weights, hints):
+        calls.append((hints.max_slots, int((expert_ids < 4).sum())))
+        return forward(self, hidden, expert_ids, weights, hints)
+
+    with mock.patch.object(Experts, "forward", noted):
+        return calls, traced(config, init)
+
+
+@pytest.mark.parametrize("keep", ["", f"{ALL} model.recompute=true"])
+@pytest.mark.parametrize(("init", "max_load"), [(initialize, 3), (crowding_the_first_experts, 1.5)])
+def test_bounded_buffers_drop_no_token(on_ranks, init, max_load, keep):
+    model = "balance=seq_aux topk.k=2"
+    config = configure(model, LAYOUTS["ep4"], BOUNDED, f"parallel.max_load={max_load} data.micro_batch=1", keep)
+    calls, traces = zip(*on_ranks(4, buffers_and_traces, config, init), strict=True)
+    assert_same_step(traces, one_process(model, init=init))
+    bound, every_slot = max_load * 16 * 2, 4 * 16 * 2
+    assert all(slots <= rows for own in calls for rows, slots in own)
+    if init is initialize:
+        assert {rows for own in calls for rows, _ in own} == {bound}
+    else:  # the first rank gets every token, and so all four run the step again
+        assert [(own[0][0], own[-1][0]) for own in calls] == [(bound, every_slot), *[(bound, 0)] * 3]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        LAYOUTS["hsdp2x2"],
+        f"{LAYOUTS['ep2xfsdp2']} model.recompute=true",
+        f"{LAYOUTS['ep2xfsdp2']} {ALL}",
+        f"{LAYOUTS['ep2xreplicate2']} {WEIGHTS} {BOUNDED}",
+    ],
+)
 def test_mixed_precision(on_ranks, layout):
     config = configure(layout, "trainer.precision=bf16 model.hidden=128 data.micro_batch=1 topk.k=4")
     trace = on_ranks(4, traced, config)[0]
