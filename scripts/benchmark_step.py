@@ -8,6 +8,7 @@ gradients beside fp32 master weights, and leave out the balancing.
 """
 
 import argparse
+import functools
 import gc
 import json
 import math
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -93,9 +94,9 @@ def build_peer(peer: str, config: Config) -> Any:
     return model.train()
 
 
-def peer_rows(peer: str, config: Config) -> Iterator[Row]:
-    device, model = own_device(config), build_peer(peer, config)
-    weights = list(model.parameters())
+def peer_rows(model: Any, config: Config, own_loss: bool = True) -> Iterator[Row]:
+    device = own_device(config)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
     masters = [weight.detach().to(torch.float32, copy=True) for weight in weights]
     optimizer = torch.optim.AdamW(masters, betas=tuple(config.optim.betas), fused=True)
     tokens = config.data.global_batch * config.data.seq_len
@@ -106,7 +107,7 @@ def peer_rows(peer: str, config: Config) -> Iterator[Row]:
             torch.cuda.reset_peak_memory_stats()
         total = torch.zeros((), device=device)
         for inputs, targets, *_ in batch.to(device).split(config.micro_batch):
-            if peer == "stock":
+            if own_loss:
                 labels = {"labels": targets, "shift_labels": targets, "num_items_in_batch": tokens}
                 loss = model(inputs, use_cache=False, **labels).loss
             else:
@@ -138,30 +139,38 @@ def show(name: str, rows: list[Row]) -> float:
     return speed
 
 
+def compare(config: Config, overrides: list[str], steps: int, peers: dict[str, Callable[[], Iterator[Row]]]) -> None:
+    """Runs `train.py`, and then each of the peers."""
+    device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
+    estimate, rows = make_plan(config, config.model.vocab_size or 0).memory.total, 1 + math.ceil(steps / EVERY)
+    print(f"{device}, torch {torch.__version__}, {' '.join(overrides)}; `moe plan` estimates {estimate / GIB:.1f} GiB")
+    print(f"trainer.grad_precision={config.trainer.grad_precision}, trainer.cuda_graph={config.trainer.cuda_graph}")
+    ours = our_rows(overrides, rows)
+    speed = show("train.py", ours)
+    for name, start in peers.items():
+        gc.collect()  # or the last peer's model would count towards this one's memory
+        theirs = list(islice(start(), rows))
+        their_speed = show(name, theirs)
+        if not math.isclose(ours[-1]["train/loss"], theirs[-1]["train/loss"], rel_tol=LOSS_TOLERANCE):
+            raise SystemExit(f"The last losses differ by more than {LOSS_TOLERANCE:.0%}, so the speeds do not compare.")
+        print(f"  train.py is {speed / their_speed:.2f}x as fast")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--steps", type=int, default=16, help=f"timed in rows of {EVERY}; the median is reported")
     options, overrides = parser.parse_known_args()
-    config, rows = resolve_device(compose(overrides)), 1 + math.ceil(options.steps / EVERY)
+    config = resolve_device(compose(overrides))
     if config.model.vocab_size is None or config.layout.sharded:
         parser.error("choose a recipe for one device that sets model.vocab_size, such as recipe=glm45_2b.")
     if "sonicmoe" in options.peers and (reason := sonicmoe_unsupported_reason()):
         parser.error(f"the sonicmoe peer {reason} See docs/backends.md, or add --peers stock.")
 
-    device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
-    estimate = make_plan(config, config.model.vocab_size).memory.total
-    print(f"{device}, torch {torch.__version__}, {' '.join(overrides)}; `moe plan` estimates {estimate / GIB:.1f} GiB")
-    print(f"trainer.grad_precision={config.trainer.grad_precision}, trainer.cuda_graph={config.trainer.cuda_graph}")
-    ours = our_rows(overrides, rows)
-    speed = show("train.py", ours)
-    for peer in options.peers:
-        gc.collect()  # or the last peer's model would count towards this one's memory
-        theirs = list(islice(peer_rows(peer, config), rows))
-        their_speed = show(PEERS[peer], theirs)
-        if not math.isclose(ours[-1]["train/loss"], theirs[-1]["train/loss"], rel_tol=LOSS_TOLERANCE):
-            raise SystemExit(f"The last losses differ by more than {LOSS_TOLERANCE:.0%}, so the speeds do not compare.")
-        print(f"  train.py is {speed / their_speed:.2f}x as fast")
+    def rows_of(peer: str) -> Iterator[Row]:
+        return peer_rows(build_peer(peer, config), config, own_loss=peer == "stock")
+
+    compare(config, overrides, options.steps, {PEERS[peer]: functools.partial(rows_of, peer) for peer in options.peers})
 
 
 if __name__ == "__main__":
