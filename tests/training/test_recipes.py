@@ -22,7 +22,8 @@ PARAMETERS = {
     "olmoe_6l": 2_723_465_216,
 }
 SWEEPS = {"sweep_aux_coeff": 12, "sweep_balance": 15, "sweep_groups": 9, "sweep_router": 9}
-FROM_SCRATCH = sorted({file.stem for file in (ROOT / "recipes").glob("*.yaml")} - {"continue_pretraining", *SWEEPS})
+FROM_A_MODEL = ("continue_pretraining", "finetune", "finetune_lora")
+FROM_SCRATCH = sorted({file.stem for file in (ROOT / "recipes").glob("*.yaml")} - {*FROM_A_MODEL, *SWEEPS})
 SHRUNK = (
     "model.vocab_size=320 model.layers=2 model.dense_layers=1 model.dense_width=32 model.heads=2 model.kv_heads=null "
     "data.global_batch=2 data.micro_batch=1 trainer.max_steps=1 trainer.devices=1 trainer.num_nodes=1 parallel.ep=1 "
@@ -64,6 +65,7 @@ def test_shakespeare_keeps_to_the_budget_of_nanogpts_cpu_recipe():
     assert config.trainer.max_steps * config.data.global_batch * config.data.seq_len <= 1_536_000
 
 
-def test_continued_training_asks_for_its_checkpoint():
+@pytest.mark.parametrize("recipe", FROM_A_MODEL)
+def test_continued_training_asks_for_its_checkpoint(recipe):
     with pytest.raises(UserError, match="init_from"):
-        compose(["recipe=continue_pretraining"])
+        compose([f"recipe={recipe}"])
