@@ -6,7 +6,7 @@ from dataclasses import replace
 from moe.config.schema import Config
 from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
-from moe.registry import BACKENDS, LOSSES, OPTIMIZERS, SCORES, SELECTIONS
+from moe.registry import BACKENDS, BIAS_RULES, LOSSES, OPTIMIZERS, SCORES, SELECTIONS
 from moe.routing.trial import try_parts
 from moe.training.launch.ascend import resolve_npu_options
 from moe.training.launch.devices import own_device, resolve_device
@@ -86,6 +86,7 @@ def _not_known_to_be_capturable(config: Config) -> list[str]:
     parts = {
         f"router.score={config.router.score}": SCORES[config.router.score].capturable,
         f"topk.selection={config.topk.selection}": SELECTIONS[config.topk.selection].capturable,
+        f"balance.bias_rule={config.balance.bias_rule}": BIAS_RULES[config.balance.bias_rule].capturable,
         **{f"balance.losses.{name}": LOSSES[name].capturable for name in config.balance.losses},
         **{f"callbacks.{name}": False for name in foreign_callbacks(config)},
     }
