@@ -14,7 +14,9 @@ from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
 from moe.config.lora import LoraConfig
 from moe.config.model import Architecture, ModelConfig
 from moe.config.schema import Config
+from moe.data.tokenizer import load_tokenizer
 from moe.errors import require
+from moe.hub.origin import Origin
 from moe.hub.reading import HubModel
 from moe.model.decoder import Decoder
 from moe.model.lora.merging import MergedWeights
@@ -54,6 +56,7 @@ class TrainedModel:
         self.lora = LoraConfig(**config.get("lora", {}))
         self.seq_len: int = config["data"]["seq_len"]
         self.tokenizer = str(path) if (path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
+        self.origin = Origin.of_checkpoint(path)
 
     def check(self) -> None:
         """Its tensors are checked as they are read."""
@@ -119,6 +122,18 @@ def first_weights(config: Config, point: ResumePoint | None) -> tuple[WeightSour
     stored = open_model(config.init_from)
     on_every_rank(stored.check)
     return stored, None
+
+
+def carried_origin(config: Config, resumed: Path | None) -> Origin:
+    """What a run's checkpoints keep of the Hugging Face model that it descends from."""
+    if resumed is not None:
+        return Origin.of_checkpoint(resumed)
+    if config.init_from is None:
+        return Origin()
+    stored, ours = open_model(config.init_from), config.data.tokenizer
+    theirs = stored.tokenizer or ours
+    is_same = theirs == ours or load_tokenizer(theirs).fingerprint == load_tokenizer(ours).fingerprint
+    return stored.origin if is_same else stored.origin.for_another_tokenizer()
 
 
 def _base_of(checkpoint: Path, progress: Progress, beneath: tuple[Path, ...]) -> WeightSource | None:

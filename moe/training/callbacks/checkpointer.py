@@ -31,6 +31,7 @@ from moe.runs.state import (
     training_state,
     weights_state,
 )
+from moe.runs.stored_model import carried_origin
 from moe.training.internals import StepCallback, callbacks_of
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Checkpointer(StepCallback):
         self.config, self.folder, self.progress, self.resume_from = config, folder, progress, resume_from
         # A checkpoint carries its tokenizer, whose file may be gone by the time of an export.
         self.tokenizer = None if config.data.tokenizer == "bytes" else load_tokenizer(config.data.tokenizer)
+        self.origin = carried_origin(config, resume_from)
         self.saver = BackgroundSaver()
 
     @contextlib.contextmanager
@@ -126,6 +128,7 @@ class Checkpointer(StepCallback):
         def add_files(folder: Path) -> None:
             self.folder.flush()
             (folder / CALLBACKS).write_bytes(callbacks.getvalue())
+            self.origin.save(folder)
             if self.tokenizer is not None:
                 self.tokenizer.save(folder, pretrained=self.config.init_from is not None)
 

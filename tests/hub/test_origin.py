@@ -1,0 +1,77 @@
+"""What a source says about tokens and generation, on its way through runs to an export."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from moe.errors import UserError
+from moe.hub.origin import ORIGIN, Origin
+from tests.hub.releases import edit_json, export, read_json, saved
+from tests.support import train
+
+IDS = {"eos_token_id": [0, 1, 2], "bos_token_id": 3, "pad_token_id": 4}
+GENERATION = IDS | {"eos_token_id": [1, 2], "do_sample": True, "temperature": 0.6, "suppress_tokens": [5]}
+SETTINGS = {"eos_token": "</s>", "padding_side": "left", "sep_token": "<sep>", "additional_special_tokens": ["<end>"]}
+
+
+@pytest.fixture
+def source(tmp_path):
+    saved("mixtral", folder := tmp_path / "in", changes=IDS)
+    names = ["?", "</s>", "<end>", "<s>", "<pad>", "<sep>", "def", "return"]
+    words = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(SETTINGS | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    (folder / "generation_config.json").write_text(json.dumps(GENERATION))
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}<end>")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    (tmp_path / "text.txt").write_text("def return other " * 100)
+    return folder
+
+
+def said_by(folder):
+    config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    return (
+        {key: getattr(config, key) for key in IDS},
+        GenerationConfig.from_pretrained(folder).to_dict(),
+        (tokenizer.padding_side, tokenizer.sep_token, sorted(tokenizer.all_special_ids), tokenizer.chat_template),
+    )
+
+
+def test_it_outlives_the_source_a_resume_and_a_second_run(source, tmp_path):
+    expected, data = said_by(source), f"data.path={tmp_path}/text.txt"
+    assert expected[0] == IDS and said_by(export(source, tmp_path / "direct")) == expected
+    train(tmp_path / "first", f"init_from={source}", data, "trainer.max_steps=1")
+    shutil.rmtree(source)
+    train(tmp_path / "first", f"resume={tmp_path}/first", f"init_from={source}", data, "trainer.max_steps=2")
+    train(tmp_path / "second", f"init_from={tmp_path}/first", data, "trainer.max_steps=1")
+    assert said_by(export(tmp_path / "second", tmp_path / "out")) == expected
+
+
+def test_another_tokenizer_leaves_only_what_names_no_token(source, tmp_path):
+    train(tmp_path / "run", f"init_from={source}", "data.tokenizer=bytes", "trainer.max_steps=1")
+    out = export(tmp_path / "run", tmp_path / "out")
+    assert read_json(out / "generation_config.json") == {"eos_token_id": 255, "do_sample": True, "temperature": 0.6}
+    assert said_by(out)[0] == {"eos_token_id": 255, "bos_token_id": None, "pad_token_id": None}
+    assert not (out / "additional_chat_templates").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"format_version": 2}, "upgrade"),
+        ({"generation": []}, "cannot be used"),
+        ({"token_ids": {"vocab_size": 1}}, "invalid token id"),
+        ({"templates": {"../other": ""}}, "invalid token id or template"),
+    ],
+)
+def test_a_stored_origin_is_checked(tmp_path, changes, words):
+    Origin("mixtral", IDS, GENERATION).save(tmp_path)
+    assert Origin.of_checkpoint(tmp_path).stop_tokens == [1, 2]
+    edit_json(tmp_path / ORIGIN, changes)
+    with pytest.raises(UserError, match=words):
+        Origin.of_checkpoint(tmp_path)
