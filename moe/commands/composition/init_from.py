@@ -3,12 +3,9 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from moe.errors import require
-
-if TYPE_CHECKING:
-    from moe.hub.reading import HubModel
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +17,8 @@ def adopt_architecture(
     config: dict[str, Any], overrides: Sequence[str], with_family: Callable[[str], dict[str, Any]]
 ) -> None:
     """Gives `config` the stored model's architecture, and its tokenizer unless another was chosen."""
-    from moe.hub.reading import HubModel  # late, so that other configs do not wait for torch
+    from moe.hub.families import FAMILIES  # late, so that other configs do not wait for torch
+    from moe.hub.reading import HubModel
     from moe.runs.stored_model import open_model
 
     source = str(config["init_from"])
@@ -39,9 +37,8 @@ def adopt_architecture(
     depth = model["mtp_depth"] if model["mtp_depth"] or "model.mtp_depth" in typed else held
     if isinstance(stored, HubModel):
         held = stored.with_mtp().model.mtp_depth if depth else 0  # only then is its index worth fetching
-        if "moe" not in typed:
-            # The default family's balance could train a selection bias that this family cannot be exported with.
-            config["balance"] = with_family(stored.family.preset)["balance"]
+        if stored.announces_mtp and not depth and "model.mtp_depth" not in typed:
+            log.warning(f"The multi-token prediction of {source} is left out. model.mtp_depth=1 loads it.")
     require(
         depth <= held,
         f"model.mtp_depth={depth}, but {source} has {held} layer(s) of multi-token prediction. Lower model.mtp_depth.",
@@ -56,12 +53,12 @@ def adopt_architecture(
                 log.warning(f"{key}={given} is ignored: init_from has {value}.")
             config[group][name] = value
     model["mtp_depth"] = depth
-    if isinstance(stored, HubModel):
-        _warn_of_the_export(config, stored, typed)
 
-
-def _warn_of_the_export(config: dict[str, Any], stored: "HubModel", typed: set[str]) -> None:
-    if config["balance"]["bias_rate"] and stored.architecture.model.moe_layers and not stored.family.has_selection_bias:
-        log.warning(f"{stored.model_type} has no selection bias, so balance.bias_rate above 0 rules out `moe export`.")
-    if stored.announces_mtp and not config["model"]["mtp_depth"] and "model.mtp_depth" not in typed:
-        log.warning(f"The multi-token prediction of {stored.source} is left out. model.mtp_depth=1 loads it.")
+    if family := FAMILIES.get(stored.origin.model_type or ""):
+        if "moe" not in typed:
+            # The default family's balance could train a selection bias that this family cannot be exported with.
+            config["balance"] = with_family(family.preset)["balance"]
+        if config["balance"]["bias_rate"] and stored.architecture.model.moe_layers and not family.has_selection_bias:
+            log.warning(
+                f"{family.model_type} has no selection bias, so balance.bias_rate above 0 rules out `moe export`."
+            )
