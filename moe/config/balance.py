@@ -30,6 +30,11 @@ class BalanceConfig:
         require_choice("balance.scope", self.scope, SCOPES)
         require_choice("balance.global_counts", self.global_counts, ("exact", "running"))
         BIAS_RULES.require(self.bias_rule)
+        require(
+            self.bias_rule != "quantile" or self.bias_rate <= 1,
+            f"balance.bias_rate={self.bias_rate} would overshoot: for balance.bias_rule=quantile it is the share of "
+            "the way to an even load. Set it to 1 or less.",
+        )
         for name, coefficient in self.losses.items():
             require(
                 name not in ("aux_loss", "z_loss", "mtp_loss"),

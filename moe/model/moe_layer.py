@@ -108,7 +108,7 @@ class MoELayer(nn.Module):
             return None
         if token_ids is None:
             raise UserError("This layer routes by a table of token ids. Pass token_ids, or expert_ids.")
-        return self.router.table(token_ids.flatten())
+        return self.router.table(token_ids.flatten().masked_fill(~real, 0))
 
     def _check(self, hidden: Tensor, mask: Tensor | None, *by_slot: Tensor | None) -> None:
         gate, positions = self.router.gate, hidden.shape[:-1]

@@ -34,6 +34,8 @@ def test_the_layer_equals_transformers():
     assert_close(weights, expected)
     (gradient,) = torch.autograd.grad(weights, ours.router.gate.weight, upstream)
     assert_close(gradient, torch.autograd.grad(expected, theirs.weight, upstream)[0])
+    mask = torch.rand(2, 9) < 0.7
+    assert_close(ours(hidden, mask, token_ids=tokens.masked_fill(~mask, -100))[1].expert_ids[mask], ids[mask.flatten()])
     with pytest.raises(ValueError, match="Pass token_ids"):
         ours(hidden)
 
