@@ -23,17 +23,19 @@ SHORT = (
 NARROW = "model.hidden=32 model.layers=3 model.expert_width=8 model.heads=2 model.dense_width=32 model.vocab_size=null"
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 def commands(page):
-    blocks = re.findall(r"```bash\n(.*?)```", page.read_text(), re.DOTALL)
-    lines = [
-        shlex.split(line.replace("python train.py", "moe train"), comments=True) for line in "".join(blocks).split("\n")
-    ]
-    return [words for words in lines if words]
+    lines = "".join(blocks(page, "bash")).replace("python train.py", "moe train").split("\n")
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
 def shrunk(words):
     keys = {word.partition("=")[0] for word in words}
     words = [re.sub(r"^trainer.devices=8$", "trainer.devices=2", word) for word in words]
+    words = [re.sub(r"^trainer.max_steps=100$", "trainer.max_steps=1", word) for word in words]
     if words[0] == "eval":
         return [*words, "trainer.accelerator=cpu", "data.seq_len=256"]
     if words[0] != "train" or "--help" in words:
@@ -53,10 +55,8 @@ def examples(tmp_path_factory):
     (folder / "HuggingFaceTB").mkdir()
     chat_tokenizer(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(ROOT / "docs", folder / "docs")
-    write(
-        folder / "ideas.py",
-        re.findall(r"```python\n(.*?)```", (folder / "docs/extending.md").read_text(), re.DOTALL)[0],
-    )
+    write(folder / "ideas.py", blocks(ROOT / "docs/extending.md", "python")[0])
+    write(folder / "mine/recipe/pretrain.yaml", blocks(ROOT / "docs/pretraining.md", "yaml")[0])
     (folder / "openai-community/gpt2").mkdir(parents=True)
     train_tokenizer(folder / "openai-community/gpt2")
     main(shrunk(["train", "moe.num_experts=16", f"hydra.run.dir={folder}/RUN"]))

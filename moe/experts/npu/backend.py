@@ -1,4 +1,4 @@
-"""Huawei's Ascend NPUs, through torch_npu. docs/ascend.md says what has and has not been run."""
+"""Huawei's Ascend NPUs, through torch_npu. docs/limits.md says what has and has not been run."""
 
 import importlib
 from types import ModuleType
