@@ -32,6 +32,7 @@ def main(arguments: Sequence[str]) -> None:
         raise UserError(f"{options.run} has no tokenizer.json. Copy the one that the model was trained with into it.")
     tokenizer = load_tokenizer(stored.tokenizer)
     prompt, ends = _prompt_and_ends(options, tokenizer)
+    ends.update(stored.origin.stop_tokens)
     sizes = stored.architecture.model
     require(
         max(prompt) < (sizes.vocab_size or 0),

@@ -4,11 +4,14 @@ import json
 import shutil
 
 import pytest
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from moe.commands.main import main
 from moe.errors import UserError
 from moe.hub.origin import ORIGIN, Origin
+from moe.model import generation
 from tests.hub.releases import edit_json, export, read_json, saved
 from tests.support import train
 
@@ -50,6 +53,13 @@ def test_it_outlives_the_source_a_resume_and_a_second_run(source, tmp_path):
     train(tmp_path / "first", f"resume={tmp_path}/first", f"init_from={source}", data, "trainer.max_steps=2")
     train(tmp_path / "second", f"init_from={tmp_path}/first", data, "trainer.max_steps=1")
     assert said_by(export(tmp_path / "second", tmp_path / "out")) == expected
+
+
+def test_sampling_stops_at_each_id_of_the_generation_config(source, monkeypatch, capsys):
+    script = iter([0, 7, 2, 6, 1])  # 0 is a stop id of config.json alone, and 1 is the tokenizer's
+    monkeypatch.setattr(generation, "predictor", lambda *_: lambda *_: torch.eye(8)[next(script)])
+    main(["sample", str(source), "--prompt", "def", "--temperature", "0", "--cpu"])
+    assert capsys.readouterr().out == "def ? return\n"
 
 
 def test_another_tokenizer_leaves_only_what_names_no_token(source, tmp_path):
