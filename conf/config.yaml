@@ -101,7 +101,7 @@ model:
   tie_embeddings: false # the head uses the embedding's matrix
   norm_eps: 1.0e-5 # of every RMS norm
   init_std: 0.02 # standard deviation of the initial matrices
-  recompute: false # recompute each block in backward, to save memory
+  recompute: false # save memory by running this again in backward: each block (true), or its attention or its mlp
   compile: false # torch.compile each block
 
 lora:

@@ -36,5 +36,6 @@ def main(arguments: Sequence[str]) -> None:
     from moe.plan.rehearsal.rehearsing import rehearse, resolve_alone
     from moe.plan.rehearsal.summary import describe
 
-    config, vocab_size = resolve_alone(config), config.model.vocab_size or vocab_size_of(config.data)
+    vocab_size = config.model.vocab_size or vocab_size_of(config.data)
+    config = resolve_alone(config, vocab_size)
     print(describe(config, vocab_size, rehearse(config, vocab_size, options.warmup, options.steps)))

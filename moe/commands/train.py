@@ -78,9 +78,9 @@ def _train(composed: DictConfig, job: Job, isolate: bool) -> float | None:
             return summary.get("val/loss")
 
         # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
-        from moe.plan.plan import require_fits
+        from moe.plan.fitting import fitted
         from moe.training.launch.ranks import launch
         from moe.training.run import train
 
         with job.stop_explained(config):
-            return launch(functools.partial(train, job, check=require_fits), config, isolate=isolate)
+            return launch(functools.partial(train, job, fit=fitted), config, isolate=isolate)

@@ -49,7 +49,7 @@ class ModelConfig:
     tie_embeddings: bool = False
     norm_eps: float = 1e-5
     init_std: float = 0.02
-    recompute: bool = False
+    recompute: bool | str = False
     compile: bool = False
 
     def __post_init__(self) -> None:
@@ -61,6 +61,10 @@ class ModelConfig:
         require_positive("model", self, "yarn_positions", "yarn_beta_fast", "yarn_beta_slow", "moe_every")
         require_positive("model", self, "attention_scale", "embedding_scale", "residual_scale", "logit_scale")
         require_positive("model", self, "sliding_window")
+        require(
+            isinstance(self.recompute, bool) or self.recompute in ("attention", "mlp"),
+            f"model.recompute={self.recompute} must be false, attention, mlp or true.",
+        )
         self._check_layers()
         self._check_attention()
         self._check_rotary()
@@ -145,6 +149,10 @@ class ModelConfig:
     @property
     def moe_layers(self) -> list[int]:
         return [] if self.dense else list(filter(self.is_moe_position, range(self.layers + self.mtp_depth)))
+
+    def recomputes(self, half: str) -> bool:
+        """Whether backward runs a block's "attention", or its "mlp", again."""
+        return self.recompute in (True, half)
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.sliding_layers is None or layer in self.sliding_layers else None

@@ -39,7 +39,7 @@ class Block(nn.Module):
                 backend=config.backend,
                 table=table,
             )
-            self.mlp.router.is_recomputed = model.recompute
+            self.mlp.router.is_recomputed = model.recomputes("mlp")
         else:
             activation = Activation(moe.activation, moe.activation_limit)
             self.mlp = with_role("dense_mlp", MLP(model.hidden, config.mlp_width(index), activation))
@@ -48,15 +48,20 @@ class Block(nn.Module):
         self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, cache: KeyValueCache | None = None, **routing: Any
     ) -> tuple[Any, ...]:
         """The new hidden states, and then whatever else the MoE layer returns. `routing` is for that layer."""
-        if self.recompute:
+        if self.recompute is True:
             return recompute(functools.partial(self._compute, cache=cache, **routing), hidden, rotary, spans)
         return self._compute(hidden, rotary, spans, cache, **routing)
 
     def _compute(
         self, hidden: Tensor, rotary: Tensor, spans: Tensor | None, cache: KeyValueCache | None, **routing: Any
     ) -> tuple[Any, ...]:
-        attended = self.self_attn(self.input_layernorm(hidden), rotary, spans, cache)
+        attended = self._run("attention", self.self_attn, self.input_layernorm(hidden), rotary, spans, cache)
         hidden = hidden.add(attended, alpha=self.residual_scale)
-        normed = self.post_attention_layernorm(hidden)
-        update, *others = self.mlp(normed, **routing) if self.is_sparse else (self.mlp(normed),)
+        result = self._run("mlp", self.mlp, self.post_attention_layernorm(hidden), **routing)
+        update, *others = result if self.is_sparse else (result,)
         return hidden.add(update, alpha=self.residual_scale), *others
+
+    def _run(self, half: str, module: nn.Module, *inputs: Any, **options: Any) -> Any:
+        if self.recompute == half:
+            return recompute(functools.partial(module, **options), *inputs)
+        return module(*inputs, **options)

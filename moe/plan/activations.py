@@ -1,7 +1,10 @@
 """The bytes that one micro-batch's forward pass keeps for backward, following moe/model/ line by line."""
 
+from typing import Any
+
 from moe.config.schema import Config
 from moe.kernels.attention.operators import LARGEST_HEAD
+from moe.model.block import Block
 from moe.plan.dispatch import expert_rows, micro_tokens, rows_per_peer
 from moe.registry import BACKENDS
 from moe.training.precision import DTYPES
@@ -18,24 +21,42 @@ class Activations:
         self.fused = config.trainer.accelerator == "cuda" and not self.backend.oracle  # router and loss
         self.stream = self.tokens * self.model.hidden * self.item  # one copy of the hidden states
 
-    def block(self, is_sparse: bool) -> float:
-        mlp = self._moe() if is_sparse else self._mlp(self.model.dense_size)
-        return 2 * self.normed(self.model.hidden) + self._attention() + mlp
+    def kept(self, block: Block) -> float:
+        """From forward to backward. A block that is recomputed keeps its input, and a half of one its norm."""
+        if self.model.recompute is True:
+            return self.stream
+        halves = (size for half, size in self._halves(block).items() if not self.model.recomputes(half))
+        return 2 * self.normed(self.model.hidden) + sum(halves)
+
+    def recomputed(self, block: Block) -> float:
+        """What its backward pass adds to that."""
+        halves = (size for half, size in self._halves(block).items() if self.model.recomputes(half))
+        return 2 * self.normed(self.model.hidden) * (self.model.recompute is True) + sum(halves)
+
+    def mtp_join(self) -> float:
+        """Of one depth, besides its block: the norms of its two inputs and of its output."""
+        return 3 * self.normed(self.model.hidden)
 
     def normed(self, width: int) -> float:
         """A norm, and the projections that keep its output."""
         return self._norm(width) + self.tokens * width * self.item
 
-    def expert_workspace(self) -> float:
-        """What the experts' backward adds for a moment: the gradients of their rows."""
+    def workspace(self, block: Any) -> float:
+        """What its backward pass adds for a moment: the gradients of the rows of the experts, or of the MLP."""
+        if not block.is_sparse:
+            return self._mlp(block.mlp) / 2
         wide = 1 if self.backend.fused else 2
         return expert_rows(self.config) * (wide * self.model.hidden + 2 * self.model.expert_width) * self.item
+
+    def _halves(self, block: Any) -> dict[str, float]:
+        mlp = self._moe(block.mlp) if block.is_sparse else self._mlp(block.mlp)
+        return {"attention": self._attention(block.self_attn), "mlp": mlp}
 
     def _norm(self, width: int) -> float:
         """The fused kernel keeps its input. A CPU has none, and keeps the input and the normalised values in fp32."""
         return self.tokens * width * (8 if self.on_cpu else self.item)
 
-    def _attention(self) -> float:
+    def _attention(self, attention: Any) -> float:
         model = self.model
         key_heads, value_size = model.num_kv_heads, model.value_dim or model.head_size
         query_and_key = (model.heads + key_heads) * model.head_size
@@ -47,17 +68,18 @@ class Activations:
             kept += self.tokens * model.heads * (model.head_size - model.rotary_size) * self.item
         data = self.config.data
         skips = self.fused and self.item == 2 and max(model.head_size, value_size) <= LARGEST_HEAD
-        if (data.document_mask or data.has_chats) and not skips:  # the dense mask
-            kept += self.tokens * data.seq_len * self.item
+        slides = (getattr(attention, "window", None) or data.seq_len) < data.seq_len
+        if (data.document_mask or data.has_chats or slides or model.attention_sinks) and not skips:  # the dense mask
+            kept += self.tokens * data.seq_len * self.item * (model.heads if model.attention_sinks else 1)
         # Where no fused attention kernel applies, PyTorch keeps the probabilities, in fp32.
         unfused = value_size != model.head_size if self.on_cpu else self.item == 4 and key_heads != model.heads
         return kept + unfused * self.tokens * model.heads * self.config.data.seq_len * 4
 
-    def _mlp(self, width: int) -> float:
+    def _mlp(self, mlp: Any) -> float:
         """Gate, up, the activated gate and the product."""
-        return self.tokens * 4 * width * self.item
+        return 0 if mlp is None else self.tokens * 4 * mlp.up_proj.out_features * self.item
 
-    def _moe(self) -> float:
+    def _moe(self, layer: Any) -> float:
         config, hidden, width = self.config, self.model.hidden, self.model.expert_width
         if self.fused:  # the fp32 logits
             router = self.tokens * 4 * config.moe.num_experts
@@ -70,5 +92,7 @@ class Activations:
             routed = self.tokens * config.topk.k * (2 * hidden + 4 * width + hidden * 4 // self.item)
         else:  # the gathered rows, what an MLP keeps, and its product weighted
             routed = expert_rows(config) * (hidden + 5 * width)
+        if layer.experts.lora_scale is not None and not self.backend.adapters:  # matrices with the adapters merged in
+            routed += (layer.experts.gate_up_proj.numel() + layer.experts.down_proj.numel()) // config.layout.ep
         indices = expert_rows(config) * 40
-        return router + routed * self.item + indices + self._mlp(config.moe.num_shared * width)
+        return router + routed * self.item + indices + self._mlp(layer.shared_experts)

@@ -8,6 +8,7 @@ import torch
 
 from moe.config.layer import TopKConfig
 from moe.config.schema import Config
+from moe.parallel.dispatch import slot_bound
 from moe.registry import SELECTIONS
 from moe.routing.capacity import expert_capacity
 
@@ -16,6 +17,10 @@ _SAMPLES = 2048
 
 def micro_tokens(config: Config) -> int:
     return config.micro_batch * config.data.seq_len
+
+
+def micro_batches(config: Config) -> int:
+    return config.data.global_batch // config.trainer.world_size // config.micro_batch
 
 
 def rows_per_peer(config: Config) -> float:
@@ -32,8 +37,11 @@ def expert_rows(config: Config) -> int:
     """Of one micro-batch and layer: the rows of the buffers in which a rank's experts compute, sentinels included."""
     senders = config.layout.ep if config.parallel.dispatcher == "all_gather" else 1
     slots = senders * micro_tokens(config) * config.topk.k
-    capacity = _padded_capacity(config)
-    return slots if capacity is None else min(slots, config.moe.num_experts * capacity)
+    if (capacity := _padded_capacity(config)) is not None:
+        return min(slots, config.moe.num_experts * capacity)
+    return (
+        slots if config.parallel.max_load is None else slot_bound(slots // senders, senders, config.parallel.max_load)
+    )
 
 
 def _padded_capacity(config: Config) -> int | None:

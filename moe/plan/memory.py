@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter
-from typing import Any, NamedTuple
-
-from torch import nn
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from moe.config.schema import Config
 from moe.model.decoder import Decoder
 from moe.model.loss import CHUNK_LOGITS
-from moe.model.roles import Described, described_parameters
 from moe.plan.activations import Activations
-from moe.training.optim.muon import batch_size, takes_muon
+from moe.plan.dispatch import micro_batches
+from moe.plan.shards import Unit
+from moe.training.optim.muon import batch_size
 from moe.training.precision import MixedPrecision
 
 
@@ -25,67 +25,64 @@ class Memory(NamedTuple):
         return sum(self.parts.values())
 
 
-def peak_memory(config: Config, decoder: Decoder) -> Memory:
+def peak_memory(config: Config, decoder: Decoder, units: Sequence[Unit]) -> Memory:
     """Of tensors, as `torch.cuda.max_memory_allocated` counts. `config` has no `auto` left; `decoder` may be meta."""
-    layout, saved = config.layout, Activations(config)
-    blocks: list[Any] = list(decoder.layers)
-    state = _state(config, decoder)
-    accumulates = config.data.global_batch > config.micro_batch * config.trainer.world_size
-    head = decoder.lm_head.weight.numel()
-    sizes = [_computed_size(block, layout.ep) for block in blocks]
-    kept = [saved.block(block.is_sparse) for block in blocks]
-    recompute = config.model.recompute
-
-    # FSDP2 gathers the weights one block ahead.
-    gathered = saved.item * (1 + config.parallel.prefetch) * max(sizes) if layout.sharded else 0
-    if layout.sharded:  # a unit's whole gradient, and its fp32 copy that is being reduced
-        trained = (_computed_size(block, layout.ep, trained=True) for block in blocks)
-        in_flight = (saved.item + 4) * max(*trained, head * decoder.lm_head.weight.requires_grad)
-    else:  # fused experts add to the sums, and any other gradient lives until it is added
-        added = (each for each in described_parameters(decoder) if each.role != "experts" or not saved.backend.fused)
-        in_flight = saved.item * max(each.parameter.numel() * each.parameter.requires_grad for each in added)
+    saved, state, blocks = Activations(config), _state(config, units), decoder.blocks()
+    passing = (_sharded if config.layout.sharded else _unsharded)(config, decoder, units, state, saved)
 
     def moment(name: str, gradients: float, copies: float, activations: float, logits: float, work: float) -> Memory:
         parts = {
             "weights": state.weights,
             "gradients": gradients,
             "optimizer state": state.optimizer,
-            "gathered weights" if layout.sharded else "bf16 weights": copies + state.copies,
+            "gathered weights" if config.layout.sharded else "bf16 weights": copies + state.copies,
             "activations": activations,
             "logits": logits,
             "workspace": work,
         }
         return Memory(name, parts, state.weights + state.copies + state.gradients + state.optimizer)
 
-    earlier_gradients = state.gradients * (accumulates or not layout.sharded)
-    all_kept = saved.stream * len(blocks) if recompute else sum(kept)
-    logits = saved.tokens * decoder.lm_head.out_features
-    if saved.fused:  # the logits turn into their gradient, from which the head's comes
-        logit_copies, loss_work = 1, saved.item * head + saved.stream
-    else:  # a chunk's probabilities, and any fp32 copy
-        logit_copies, loss_work = 2, min(logits, CHUNK_LOGITS) * (4 if saved.item == 4 else 8)
-    block_work = in_flight + saved.expert_workspace()
+    kept = sum(map(saved.kept, blocks)) + config.model.mtp_depth * saved.mtp_join()
+    head = saved.item * decoder.lm_head.weight.numel() * decoder.lm_head.weight.requires_grad
+    # A matrix that is used again keeps the head's gradient waiting.
+    work = passing.in_flight + head * bool(config.model.tie_embeddings or config.model.mtp_depth)
+    last, first = blocks[-1], next((block for block in blocks if block.is_sparse), blocks[0])
     moments = [
         moment(
             "the backward pass of the loss",
-            earlier_gradients,
-            saved.item * head + gathered / 2 if layout.sharded else 0,
-            all_kept + saved.normed(config.model.hidden),
-            logit_copies * saved.item * logits,
-            loss_work,
+            passing.gradients,
+            passing.for_head,
+            kept + saved.normed(config.model.hidden),
+            *_loss(config, decoder, saved, head),
         ),
         moment(
             "the backward pass of the last block",
-            earlier_gradients,
-            gathered,
-            all_kept + recompute * kept[-1],
+            passing.gradients,
+            passing.for_block,
+            kept + saved.recomputed(last),
             0,
-            block_work,
+            work + saved.workspace(last),
         ),
-        moment("the backward pass of the first block", state.gradients, gathered, kept[0], 0, block_work),
+        moment(
+            "the backward pass of the first block",
+            max(state.gradients, passing.gradients),
+            passing.for_block,
+            saved.kept(first) + saved.recomputed(first),
+            0,
+            work + saved.workspace(first),
+        ),
         moment("the optimizer's step", state.gradients, 0, 0, 0, state.workspace),
     ]
     return max(moments, key=lambda each: each.total)
+
+
+def _loss(config: Config, decoder: Decoder, saved: Activations, head: int) -> tuple[float, float]:
+    """The bytes of the logits, and of the workspace. `head` is those of the head's gradient."""
+    logits, depths = saved.tokens * decoder.lm_head.out_features, 1 + config.model.mtp_depth
+    if saved.fused:  # the logits turn into their gradient, from which the head's comes
+        return depths * saved.item * logits, head + saved.stream
+    # A chunk's probabilities, and any fp32 copy.
+    return (depths + 1) * saved.item * logits, min(logits, CHUNK_LOGITS) * (4 if saved.item == 4 else 8)
 
 
 class _State(NamedTuple):
@@ -94,39 +91,65 @@ class _State(NamedTuple):
     weights: int
     copies: int
     gradients: int
-    optimizer: int  # a plug-in's is taken to be AdamW's
+    optimizer: int
     workspace: int  # of Muon's largest iteration
 
 
-def _state(config: Config, decoder: Decoder) -> _State:
+def _state(config: Config, units: Sequence[Unit]) -> _State:
     precision, weights, copies, gradients, optimizer = MixedPrecision(config), 0, 0, 0, 0
-    iterated: Counter[int] = Counter()  # Muon's parameters by size: a shard, but at least one whole matrix
-    for each in described_parameters(decoder):
-        size = _shard_size(config, each)
-        weights += each.parameter.itemsize * size  # LoRA's base has no fp32 master
-        if precision.keeps_copy(each.role) and each.parameter.dtype != precision.dtype:
-            copies += precision.dtype.itemsize * size
-        if each.parameter.requires_grad:
-            is_muons = config.optim.name == "muon" and takes_muon(each.role, each.matrices)
-            gradients += precision.sum_dtype(each.role).itemsize * size
-            optimizer += (4 if is_muons else 8) * size
-            iterated[max(size, math.prod(each.parameter.shape[-2:]))] += is_muons
+    iterated = Counter({0: 0})  # Muon's parameters by size: a shard, but at least one whole matrix
+    for each in (each for unit in units for each in unit.parameters):
+        parameter, role, size = each.described.parameter, each.described.role, each.size
+        weights += parameter.itemsize * size  # LoRA's base has no fp32 master
+        copies += each.item * size * (precision.keeps_copy(role) and parameter.dtype != precision.dtype)
+        gradients += precision.sum_dtype(role).itemsize * size * each.trains
+        optimizer += 4 * each.moments * size
+        iterated[max(size, math.prod(parameter.shape[-2:]))] += each.moments == 1
     one_by_one = config.trainer.accelerator == "cpu" or config.layout.sharded
     largest = max(size * min(count, batch_size(size, one_by_one)) for size, count in iterated.items())
     return _State(weights, copies, gradients, optimizer, 4 * precision.dtype.itemsize * largest)  # with its operands
 
 
-def _shard_size(config: Config, described: Described) -> int:
-    """The elements of the first rank's shard, which is the largest. Mirrors moe/parallel/sharding.py."""
-    (rows, *rest), ranks = described.parameter.shape, config.layout.shard
-    if described.role == "experts":
-        rows, ranks = rows // config.layout.ep, ranks // config.layout.ep
-        if rest[0] % ranks == 0:
-            return rows * math.prod(rest) // ranks
-    return math.ceil(rows / ranks) * math.prod(rest)
+class _Passing(NamedTuple):
+    """Bytes that the weights add while a backward pass runs."""
+
+    gradients: float  # as it begins
+    for_head: float  # gathered weights
+    for_block: float
+    in_flight: float  # gradients on their way to the sum
 
 
-def _computed_size(block: nn.Module, ep: int, trained: bool = False) -> int:
-    """The elements of a block's weights that one rank computes with, or of those that are `trained`."""
-    counted = (each for each in described_parameters(block) if each.parameter.requires_grad or not trained)
-    return sum(each.parameter.numel() // (ep if each.role == "experts" else 1) for each in counted)
+def _unsharded(config: Config, decoder: Decoder, units: Sequence[Unit], state: _State, saved: Activations) -> _Passing:
+    """Fused experts add to the sums, and any other gradient lives until it is added."""
+    added = (each for unit in units if not (unit.is_experts and saved.backend.fused) for each in unit.parameters)
+    return _Passing(state.gradients, 0, 0, saved.item * max(each.size * each.trains for each in added))
+
+
+def _sharded(config: Config, decoder: Decoder, units: Sequence[Unit], state: _State, saved: Activations) -> _Passing:
+    parallel, accumulates = config.parallel, micro_batches(config) > 1
+    by_module = {unit.module: unit for unit in units}
+    blocks = [[by_module[each] for each in block.modules() if each in by_module] for block in decoder.blocks()]
+
+    def is_summed(unit: Unit) -> bool:
+        """In place, from the start of the step."""
+        return unit.is_whole or (unit.is_experts and parallel.keeps_gradients)
+
+    def in_flight(unit: Unit) -> int:
+        """Its whole gradient, and the fp32 copy that is being reduced."""
+        own = 0 if is_summed(unit) and saved.backend.fused else saved.item
+        return unit.trained * (own + 4 * (not unit.is_whole))
+
+    flying = max(sum(map(in_flight, group)) for group in (*blocks, *([unit] for unit in units)))
+    if accumulates and not parallel.keeps_gradients:
+        gradients = state.gradients
+    else:
+        gradients = 4 * sum(unit.trained for unit in units if accumulates or is_summed(unit))
+    if parallel.keeps_weights:  # whole experts are copied only to change their dtype
+        same = (each for unit in units if unit.is_whole for each in unit.parameters)
+        uncopied = sum(each.size * each.item for each in same if each.item == each.described.parameter.itemsize)
+        resident = sum(unit.gathered_bytes for unit in units) - uncopied
+        return _Passing(gradients, resident, resident, flying)
+    # FSDP2 gathers one block ahead, and the decoder's own unit for the whole pass.
+    window = (1 + parallel.prefetch) * max(sum(unit.gathered_bytes for unit in block) for block in blocks)
+    root, head = units[-1].gathered_bytes, by_module.get(decoder.lm_head)
+    return _Passing(gradients, root + (head.gathered_bytes if head else 0) + window / 2, root + window, flying)

@@ -1,66 +1,103 @@
-"""A run's plan: its size, memory, arithmetic and traffic, and whether it fits."""
+"""A run's plan: its size, memory, arithmetic, traffic and checkpoints, and whether it fits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from moe.config.schema import Config
-from moe.data.tokenizer import vocab_size_of
-from moe.errors import UserError
+from moe.model.decoder import Decoder
 from moe.model.flops import flops_per_token
-from moe.plan.devices import device_memory, host_memory, rank_memory
-from moe.plan.dispatch import micro_tokens, rows_per_peer
+from moe.model.lora.adapters import base_names
+from moe.plan.devices import device_memory, host_memory
+from moe.plan.dispatch import rows_per_peer
 from moe.plan.memory import Memory, peak_memory
+from moe.plan.messages import step_traffic
+from moe.plan.shards import Unit, units_of
+from moe.plan.text import GIB
+from moe.plan.traffic import Traffic
 from moe.training.building import outline_decoder
 from moe.training.launch.devices import present_accelerator
 from moe.training.precision import DTYPES
 from moe.training.resolve import resolve_sums
 
-GIB = 2**30
 _DEFAULT_MEMORY = 80 * GIB
 _USABLE = 0.9  # of a device; the rest is for its context, the collectives' buffers and the allocator's gaps
-_CERTAIN = 0.6  # of the estimate beyond the state; compilation or a leaner kernel may save the rest
 _AUTO_BACKENDS = {("cuda", "bf16"): "triton", ("npu", "bf16"): "npu", ("npu", "fp32"): "npu"}
-_REMEDY = (
-    "Lower data.micro_batch or set model.recompute=true for the activations and logits. For the rest, shard over more "
-    "devices (trainer.devices, trainer.num_nodes, parallel=ep) or choose a smaller model."
-)
+
+
+class Checkpoint(NamedTuple):
+    """Bytes."""
+
+    on_disk: int
+    staged: int  # in one rank's host memory, from which it is written in the background
 
 
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with no `auto` left
-    params_total: int
-    params_active: int  # without the embedding and the head
+    decoder: Decoder  # on the meta device
+    units: Sequence[Unit]
     memory: Memory
-    flops_per_token: float  # forward and backward, without recomputation
-    dispatch_bytes: float  # what `perf/dispatch_bytes` logs
 
     def fits(self, available: float) -> bool:
         return self.memory.total <= _USABLE * available
 
+    @property
+    def params_total(self) -> int:
+        return self.decoder.parameter_counts()[0]
 
-def make_plan(config: Config, vocab_size: int) -> Plan:
-    """For any hardware, present or not."""
-    config = _assume_hardware(config)
-    model, data = config.model, config.data
-    decoder = outline_decoder(config, vocab_size)
-    total, active = decoder.parameter_counts()
-    passes = data.global_batch // config.micro_batch * len(decoder.moe_layers())
-    rows = passes * (config.layout.ep - 1) * rows_per_peer(config)
-    traffic = rows * model.hidden * DTYPES[config.trainer.precision].itemsize
-    return Plan(config, total, active, peak_memory(config, decoder), flops_per_token(config, decoder), traffic)
+    @property
+    def params_active(self) -> int:
+        """Without the embedding and the head."""
+        return self.decoder.parameter_counts()[1]
+
+    @property
+    def flops_per_token(self) -> float:
+        """Forward and backward, without recomputation."""
+        return flops_per_token(self.config, self.decoder)
+
+    @property
+    def dispatch_bytes(self) -> float:
+        """What `perf/dispatch_bytes` logs."""
+        config = self.config
+        passes = config.data.global_batch // config.micro_batch * len(config.model.moe_layers)
+        rows = passes * (config.layout.ep - 1) * rows_per_peer(config)
+        return rows * config.model.hidden * DTYPES[config.trainer.precision].itemsize
+
+    @property
+    def traffic(self) -> Traffic:
+        return step_traffic(self.config, self.units)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        """Of the parameters and their moments. A LoRA run names the base that it started from, and saves none of it."""
+        config, on_disk, staged = self.config, 0, 0
+        has_base = config.lora.rank is not None and config.init_from is not None
+        left_out = base_names(self.decoder, config.lora) if has_base else set()
+        for each in (each for unit in self.units for each in unit.parameters if each.described.name not in left_out):
+            parameter = each.described.parameter
+            item = parameter.itemsize + 4 * each.moments * (config.trainer.checkpoint == "full")
+            on_disk, staged = on_disk + item * parameter.numel(), staged + item * each.size
+        return Checkpoint(on_disk, staged)
 
 
-def require_fits(config: Config) -> None:
-    """Refuses a run that plainly cannot fit this rank's device. A close call may try. `config` has no `auto` left."""
-    vocab_size = config.model.vocab_size or vocab_size_of(config.data)
-    memory, available = make_plan(config, vocab_size).memory, rank_memory(config)
-    if memory.state + _CERTAIN * max(0, memory.total - memory.state) > available:
-        raise UserError(
-            f"This run cannot fit: each rank has {_size(available)} of {config.trainer.accelerator.upper()} memory.\n"
-            f"{_describe_memory(memory)}\n{_REMEDY}\n`moe plan` with the same overrides tries a change in seconds."
-        )
+def make_plan(config: Config, vocab_size: int, available: float = _DEFAULT_MEMORY) -> Plan:
+    """For any hardware, present or not. `available` is the bytes of a device."""
+    config = assume_hardware(config)
+    return plan_for(config, outline_decoder(config, vocab_size), available)
+
+
+def plan_for(config: Config, decoder: Decoder, available: float) -> Plan:
+    """Decides `parallel.keep_unsharded=auto`, the only `auto` that `config` may have. Any layout shares a `decoder`."""
+    asked = config.parallel.keep_unsharded
+    for keep in [asked] if asked != "auto" else ["all", "weights", "none"] if config.layout.sharded else ["none"]:
+        chosen = replace(config, parallel=replace(config.parallel, keep_unsharded=keep))
+        units = units_of(chosen, decoder)
+        if (plan := Plan(chosen, decoder, units, peak_memory(chosen, decoder, units))).fits(available):
+            break
+    return plan
 
 
 def default_memory(config: Config) -> tuple[float, str]:
@@ -73,40 +110,7 @@ def default_memory(config: Config) -> tuple[float, str]:
     return _DEFAULT_MEMORY, "assumed; --device-memory GIB names another"
 
 
-def describe(plan: Plan, available: float, source: str) -> str:
-    config, trainer, total = plan.config, plan.config.trainer, plan.memory.total
-    step_tokens = config.data.global_batch * config.data.seq_len
-    verdict = "Fits" if plan.fits(available) else "May not fit" if total <= available else "Does not fit"
-    traffic = f"{_size(plan.dispatch_bytes)} per step to the experts, over all ranks; 4 times that with the way back"
-    facts = {
-        "Parameters": f"{plan.params_total:,} total, {plan.params_active:,} active (without embedding and head)",
-        "Layout": f"{trainer.num_nodes} node(s) x {trainer.devices} {trainer.accelerator} device(s): {config.layout}",
-        "Compute": f"{trainer.precision}, backend={config.backend.name}, optim={config.optim.name}",
-        "Batch": f"{step_tokens:,} tokens per step, {micro_tokens(config):,} per micro-batch on each rank",
-        "FLOPs": f"{plan.flops_per_token:.3g} per token, {plan.flops_per_token * step_tokens:.3g} per step",
-        "Dispatch": f"{traffic} and backward" if config.layout.ep > 1 else "none: no expert parallelism",
-    }
-    return "\n".join(
-        [
-            *(f"{label:12}{fact}" for label, fact in facts.items()),
-            f"\n{_describe_memory(plan.memory)}\n",
-            f"{verdict}: {total / available:.0%} of {_size(available)} ({source}).",
-            *([] if plan.fits(available) else [_REMEDY]),
-        ]
-    )
-
-
-def _describe_memory(memory: Memory) -> str:
-    parts = {name: size for name, size in memory.parts.items() if size} | {"total": memory.total}
-    lines = [f"  {name:18}{_size(size):>13}" for name, size in parts.items()]
-    return "\n".join([f"Estimated memory per device at its peak, {memory.moment}:", *lines])
-
-
-def _size(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
-
-
-def _assume_hardware(config: Config) -> Config:
+def assume_hardware(config: Config) -> Config:
     """Every `auto` as this machine's accelerator would resolve it, or a GPU where there is none."""
     accelerator, backend = config.trainer.accelerator, config.backend.name
     if accelerator == "auto":

@@ -1,6 +1,8 @@
 """Sizes and tables, as `moe plan` and `moe rehearse` print them."""
 
 from moe.config.schema import Config
+from moe.plan.dispatch import micro_batches, micro_tokens
+from moe.plan.memory import Memory
 from moe.plan.traffic import KINDS, Traffic
 
 GIB = 2**30
@@ -19,12 +21,18 @@ def labelled(facts: dict[str, str]) -> str:
 def describe_step(config: Config) -> dict[str, str]:
     trainer, data = config.trainer, config.data
     return {
-        "Layout": f"{trainer.num_nodes} node(s) x {trainer.devices} {trainer.accelerator} device(s): {config.layout}",
+        "Layout": f"{trainer.num_nodes} node(s) x {trainer.devices} {trainer.accelerator} device(s): {config.layout}"
+        + f", keep_unsharded={config.parallel.keep_unsharded}" * config.layout.sharded,
         "Compute": f"{trainer.precision}, backend={config.backend.name}, optim={config.optim.name}",
         "Batch": f"{data.global_batch * data.seq_len:,} tokens per step; each rank accumulates "
-        f"{data.global_batch // trainer.world_size // config.micro_batch} micro-batch(es) of "
-        f"{config.micro_batch * data.seq_len:,}",
+        f"{micro_batches(config)} micro-batch(es) of {micro_tokens(config):,}",
     }
+
+
+def describe_memory(memory: Memory) -> str:
+    parts = {name: count for name, count in memory.parts.items() if count} | {"total": memory.total}
+    lines = [f"  {name:18}{size(count):>13}" for name, count in parts.items()]
+    return "\n".join([f"Estimated memory per device at its peak, {memory.moment}:", *lines])
 
 
 def describe_traffic(traffic: Traffic, steps: int = 1) -> str:

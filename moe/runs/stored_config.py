@@ -30,6 +30,7 @@ BOOKKEEPING = (
 AUTOMATIC = (
     "backend.name",
     "backend.permute_fusion",
+    "parallel.keep_unsharded",
     "trainer.accelerator",
     "trainer.precision",
     "trainer.grad_precision",

@@ -14,7 +14,7 @@ from lightning import Callback
 from moe import __version__
 from moe.config.schema import Config
 from moe.errors import require
-from moe.parallel.collectives import gather_from_ranks, on_every_rank, on_first_rank, rank, world_size
+from moe.parallel.collectives import gather_from_ranks, on_first_rank, rank, world_size
 from moe.runs.checkpoint import verify_checkpoint
 from moe.runs.description import Description, read_description
 from moe.runs.folder import STACKS, RunFolder
@@ -44,14 +44,14 @@ from moe.training.strategy import build_trainer
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, config: Config, check: Callable[[Config], None] = lambda config: None) -> float | None:
+def train(job: Job, config: Config, fit: Callable[[Config], Config] = lambda config: config) -> float | None:
     """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead.
 
-    `check` may refuse the config once every `auto` is resolved.
+    `fit` gets the resolved config on every rank. It may refuse it, and decides what depends on the devices' memory.
     """
     config = resolve(config)
     check_loggers(config)
-    on_every_rank(lambda: check(config))
+    config = fit(config)
     # Under torchrun, each rank's Hydra has made up its own folder.
     job = replace(job, folder=on_first_rank(job.folder.resolve))
     require_shared(job.folder)

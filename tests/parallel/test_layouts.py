@@ -88,6 +88,8 @@ def test_equals_one_process(on_ranks, layout, balance):
     [
         (f"{LAYOUTS['ep2xfsdp2']} model.recompute=true", BALANCES["global"]),
         (f"{LAYOUTS['hsdp2x2']} model.recompute=true parallel.prefetch=false", BALANCES["sequence"]),
+        (f"{LAYOUTS['ep2xfsdp2']} model.recompute=mlp", BALANCES["global"]),
+        (f"{LAYOUTS['ep2']} model.recompute=attention", BALANCES["sequence"]),
         (f"{LAYOUTS['ep2']} backend=reference", "moe=gpt_oss topk.k=2"),
         (LAYOUTS["ep2xfsdp2"], "optim.freeze=[experts,embedding,norm]"),
         (LAYOUTS["ep2"], "optim.freeze=[embedding,attention,norm,dense_mlp,router,shared_experts,head]"),

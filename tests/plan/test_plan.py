@@ -1,4 +1,5 @@
 import itertools
+import json
 import math
 from types import SimpleNamespace
 
@@ -17,13 +18,16 @@ from moe.parallel.dtensor import to_local
 from moe.parallel.meshes import build_meshes
 from moe.plan import devices
 from moe.plan.dispatch import rows_per_peer
-from moe.plan.plan import GIB, make_plan, require_fits
+from moe.plan.fitting import advice, fitted
+from moe.plan.plan import GIB, make_plan
+from moe.plan.rehearsal.clones import among_clones
+from moe.plan.traffic import Traffic
 from moe.training.building import materialize, outline_decoder
 from moe.training.optim.build import build_optimizer
 from moe.training.step.objective import Objective
-from moe.training.step.runners import EagerStep
-from moe.training.step.terms import build_terms
-from tests.support import assert_close
+from moe.training.step.runners import build_runner
+from moe.training.step.terms import terms_of
+from tests.support import SMALL, assert_close, train
 
 # glm45_2b's proportions: the state, the activations and the logits all count.
 SCALED = (
@@ -37,7 +41,7 @@ LATENT = (
 
 
 def configure(*overrides):
-    return compose([*" ".join(overrides).split(), "trainer.grad_precision=fp32"])
+    return compose([*" ".join(overrides).split(), "trainer.grad_precision=fp32", "trainer.cuda_graph=false"])
 
 
 def plan_of(config):
@@ -55,7 +59,7 @@ def measure(config):
     held = sum(to_local(tensor).untyped_storage().nbytes() for tensor in (*model.parameters(), *moments))
 
     others = [*precision.copies.values(), *(each.grad for each in model.parameters() if each.grad is not None)]
-    terms = build_terms(config.balance, model.kernels)
+    terms, runner = terms_of(config, model.kernels), build_runner(config, model, torch.device("cpu"))
     objective = Objective(terms, config.balance, lambda batch, *_: model(batch.inputs), torch.Tensor.backward, "cpu")
 
     shape = (config.data.global_batch // config.trainer.world_size, config.data.seq_len)
@@ -63,7 +67,7 @@ def measure(config):
     batches = Batch(tokens, tokens).split(config.micro_batch)
     with profile(profile_memory=True) as profiler:
         with precision.installed():
-            totals = EagerStep()(objective, 1, batches)
+            totals = runner(objective, 1, batches)
         optimizer.step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
@@ -80,6 +84,11 @@ def measure(config):
         "",
         "data.micro_batch=8",
         "model.recompute=true",
+        "model.recompute=attention model.vocab_size=64",
+        "model.recompute=mlp model.vocab_size=64",
+        "model.dense=true model.tie_embeddings=true",
+        "model.mtp_depth=2 moe.shared_width=128",
+        "lora.rank=4",
         "model.vocab_size=64",
         "trainer.precision=fp32",
         "backend=reference",
@@ -93,6 +102,22 @@ def test_memory_is_within_5_percent_of_the_measured_peak(overrides):
     memory, (peak, held, _) = plan_of(config).memory, measure(config)
     assert_close(memory.total, peak, 0.05)
     assert memory.parts["weights"] + memory.parts["optimizer state"] == held
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "parallel.ep=4",
+        "parallel.ep=4 parallel.keep_unsharded=all",
+        "parallel.keep_unsharded=weights parallel.dispatcher=all_gather parallel.max_load=2 model.mtp_depth=1",
+        "parallel=fsdp parallel.keep_unsharded=all data.global_batch=32",
+    ],
+)
+def test_a_ranks_memory_is_within_10_percent_of_the_measured_peak(overrides):
+    config = configure(SCALED, "parallel=ep trainer.devices=8 data.global_batch=64", overrides)
+    with among_clones(config.trainer, Traffic(8)):
+        peak = measure(config)[0]
+    assert_close(plan_of(config).memory.total, peak, 0.1)
 
 
 @pytest.mark.parametrize(
@@ -145,19 +170,65 @@ def test_the_command_plans_for_gpus_that_are_not_here(capsys, monkeypatch):
     assert "352,797,814,784 total" in output and "bf16, backend=triton" in output and "of 80.0 GiB" in output
 
 
-def test_a_device_without_memory_is_a_mistake():
-    with pytest.raises(UserError, match="--device-memory 0"):
-        command.main(["--device-memory", "0"])
+def test_the_command_counts_tokens_and_days(capsys):
+    command.main(["recipe=olmoe_1b_7b", "trainer.accelerator=cuda", "trainer.peak_tflops=500", "--mfu=0.4"])
+    output, tokens = capsys.readouterr().out, 100_000 * 1024 * 4096
+    weights, attention = 1_281_951_744 - 2048 * 50304, 16 * 2048 * 4096  # that a token uses, without the embedding
+    days = 6 * (weights + attention) * tokens / 200e12 / 86400
+    assert f"{tokens:,} in 100,000 steps" in output and "accumulates 32 micro-batch(es) of 16,384" in output
+    assert f"{days:.0f} GPU-days, {days / 8:.1f} days on 8, if it reaches 40% of 500 TFLOP/s" in output
+
+
+@pytest.mark.parametrize("overrides", ["optim=muon optim.freeze=[head]", "trainer.checkpoint=weights"])
+def test_a_checkpoint_has_the_planned_size(tmp_path, overrides):
+    overrides = [*overrides.split(), "model.hidden=256", "model.expert_width=128", "trainer.max_steps=1"]
+    train(tmp_path, *overrides)
+    written = sum(file.stat().st_size for file in (tmp_path / "checkpoints").rglob("*.distcp"))
+    on_disk, staged = make_plan(compose([*SMALL, *overrides]), 256).checkpoint
+    assert_close([on_disk, staged], [written, written], 0.02)
+
+
+@pytest.mark.parametrize("flag", ["--device-memory=0", "--mfu=30", "--mfu=nan"])
+def test_a_flag_out_of_range_is_a_mistake(flag):
+    with pytest.raises(UserError, match=flag.replace("=", " ")):
+        command.main([flag])
+
+
+def test_the_advice_is_what_would_help_and_is_not_set():
+    plan = plan_of(configure(SCALED, "trainer.devices=2 data.micro_batch=1 model.recompute=attention"))
+    overrides = [line.split()[0] for line in advice(plan).splitlines() if line.startswith("  ")]
+    assert "model.recompute=true" in overrides and not {"data.micro_batch=1", "model.recompute=attention"} & {
+        *overrides
+    }
+    assert "=" not in advice(plan_of(configure(SCALED, "data.micro_batch=1 model.recompute=true")))
+
+
+def test_auto_keeps_as_much_unsharded_as_fits(monkeypatch):
+    layout = f"{SCALED} trainer.devices=4 data.micro_batch=1 parallel.keep_unsharded="
+    for keep in ("none", "weights", "all"):
+        needed = plan_of(configure(layout + keep)).memory.total
+        monkeypatch.setattr(devices, "host_memory", lambda needed=needed: 4 * needed / 0.89)
+        assert fitted(configure(layout + "auto")).parallel.keep_unsharded == keep
+
+
+def test_a_run_that_is_told_not_to_check_trains_and_stores_what_auto_became(tmp_path, monkeypatch):
+    monkeypatch.setattr(devices, "host_memory", lambda: 1000)
+    overrides = "trainer.max_steps=1", "parallel.keep_unsharded=auto"
+    with pytest.raises(SystemExit, match=r"trainer\.check_memory=false"):
+        train(tmp_path, *overrides)
+    train(tmp_path, *overrides, "trainer.check_memory=false")
+    run = json.loads((tmp_path / "run.json").read_text())
+    assert (run["asked"]["parallel.keep_unsharded"], run["config"]["parallel"]["keep_unsharded"]) == ("auto", "none")
 
 
 def test_only_a_run_that_plainly_cannot_fit_is_refused(monkeypatch):
     config = configure(SCALED, "trainer.devices=2")
     needed = plan_of(config).memory.total
     monkeypatch.setattr(devices, "host_memory", lambda: 2 * 0.9 * needed)
-    require_fits(config)
+    fitted(config)
     monkeypatch.setattr(devices, "host_memory", lambda: needed)  # for both ranks
     with pytest.raises(UserError, match=r"(?s)cannot fit.*optimizer state.*data\.micro_batch"):
-        require_fits(config)
+        fitted(config)
 
 
 @pytest.mark.parametrize(("ranks", "share"), [(2, 80), (4, 40)])

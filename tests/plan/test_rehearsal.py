@@ -13,6 +13,7 @@ from moe.commands.hydra_app import compose
 from moe.data.stream import TokenStream
 from moe.errors import UserError
 from moe.experts.module import Experts
+from moe.plan.plan import make_plan
 from moe.plan.rehearsal import rehearsing
 from moe.plan.rehearsal.rehearsing import rehearse, resolve_alone
 from moe.plan.traffic import KINDS, Traffic
@@ -25,7 +26,8 @@ VOCABULARY = 301
 
 
 def configure(*overrides):
-    return resolve_alone(compose([*SMALL, "data.global_batch=8", "data.micro_batch=1", *" ".join(overrides).split()]))
+    config = compose([*SMALL, "data.global_batch=8", "data.micro_batch=1", *" ".join(overrides).split()])
+    return resolve_alone(config, VOCABULARY)
 
 
 class Wire(TorchDispatchMode):
@@ -85,6 +87,38 @@ def test_it_reports_the_bytes_that_real_ranks_send(on_ranks, overrides, toleranc
     assert traffic.calls == calls and calls["reduce_scatter"]
     for kind in KINDS:
         assert_close(traffic.sent(kind), sent[kind], tolerance * (kind == "all_to_all"))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "parallel=hsdp optim=muon trainer.precision=bf16 model.tie_embeddings=true optim.freeze=[attention]",
+        "parallel=ep parallel.ep=2 parallel.dispatcher=all_gather balance=global_aux model.recompute=true",
+        "parallel=ep parallel.replicate=2 parallel.keep_unsharded=weights model.mtp_depth=1 model.recompute=mlp",
+        "parallel.ep=4 parallel.keep_unsharded=all optim=muon moe.capacity_factor=1.0 moe.pad_to_capacity=true",
+        "lora.rank=2 trainer.precision=bf16",
+    ],
+)
+def test_the_plan_gives_the_same_traffic(overrides):
+    config = configure("trainer.devices=4 trainer.num_nodes=2 data.global_batch=16", overrides)
+    planned, rehearsed = make_plan(config, VOCABULARY).traffic, rehearse(config, VOCABULARY, 0, 1).traffic
+    for kind in KINDS:
+        if kind != "all_reduce" or config.layout.replicate > 1:  # or it has only the statistics
+            expected = [rehearsed.within[kind], rehearsed.between[kind]]
+            assert_close([planned.within[kind], planned.between[kind]], expected, 0.03)
+        assert planned.calls[kind] == rehearsed.calls[kind] or kind == "all_reduce"
+
+
+def test_with_everything_kept_eight_micro_batches_gather_and_reduce_no_more_than_one():
+    def traffic(keep, micro_batches):
+        layout = f"parallel=ep parallel.ep=2 parallel.replicate=2 trainer.devices=8 parallel.keep_unsharded={keep}"
+        config = configure(layout, f"balance=bias_seq_aux data.global_batch={8 * micro_batches}")
+        counted = rehearse(config, VOCABULARY, 0, 1).traffic
+        return [(counted.calls[kind], counted.sent(kind)) for kind in ("all_gather", "all_reduce", "reduce_scatter")]
+
+    one, weights = traffic("all", 1), traffic("weights", 8)
+    assert traffic("all", 8) == one and all(calls for calls, _ in one)
+    assert weights[:2] == one[:2] and weights[2][0] == 8 * one[2][0]
 
 
 @pytest.mark.parametrize("dispatcher", ["all_to_all", "all_gather"])

@@ -39,7 +39,7 @@ class _Clones(PythonGroup):
     """Each collective writes all of its output on the caller's stream, and never waits for the device."""
 
     def __init__(self, ranks: Sequence[int], traffic: Traffic) -> None:
-        super().__init__(0, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(0, len(ranks))  # type: ignore[call-arg]
         self._ranks, self._traffic = ranks, traffic
 
     @torch.no_grad()
@@ -85,8 +85,8 @@ class _Clones(PythonGroup):
                 copy.copy_(tensor)
         return finished_work()
 
-    def broadcast(self, *_: Any) -> dist.Work:  # type: ignore[override]
+    def broadcast(self, *_: Any) -> dist.Work:
         return finished_work()
 
-    def barrier(self, *_: Any, **__: Any) -> dist.Work:  # type: ignore[override]
+    def barrier(self, *_: Any, **__: Any) -> dist.Work:
         return finished_work()

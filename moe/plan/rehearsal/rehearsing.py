@@ -19,6 +19,7 @@ from moe.data.stream import TokenStream
 from moe.data.tokenizer import ByteTokenizer
 from moe.errors import UserError
 from moe.model.flops import peak_tokens_per_second
+from moe.plan.plan import default_memory, make_plan
 from moe.plan.rehearsal.clones import among_clones
 from moe.plan.traffic import Traffic
 from moe.training.callbacks.stopper import Stopper
@@ -45,9 +46,10 @@ class Rehearsal:
     traffic: Traffic  # of all the steps
 
 
-def resolve_alone(config: Config) -> Config:
-    """As `resolve`, however few devices this machine has: over gloo, ranks may share one."""
-    return resolve(replace(config, parallel=replace(config.parallel, collectives="gloo")))
+def resolve_alone(config: Config, vocab_size: int) -> Config:
+    """As the run would be resolved if each rank had a device like this one. Over gloo, ranks may share one."""
+    config = resolve(replace(config, parallel=replace(config.parallel, collectives="gloo")))
+    return replace(config, parallel=make_plan(config, vocab_size, default_memory(config)[0]).config.parallel)
 
 
 def rehearse(config: Config, vocab_size: int, warmup: int, steps: int) -> Rehearsal:

@@ -152,10 +152,6 @@ def terms_of(config: Config, kernels: KernelPolicy) -> list[Term]:
     ]
 
 
-def build_terms(balance: BalanceConfig, kernels: KernelPolicy) -> list[Term]:
-    return [CrossEntropy(kernels), *balance_terms(balance)]
-
-
 def balance_terms(balance: BalanceConfig) -> list[Term]:
     return [
         GlobalAuxLoss(balance) if balance.scope == "global" else AuxLoss(balance),

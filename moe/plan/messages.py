@@ -1,0 +1,82 @@
+"""The collectives of one step, as the first rank takes part in them. Those of a few statistics are left out."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from moe.config.schema import Config
+from moe.plan.dispatch import micro_batches, rows_per_peer
+from moe.plan.shards import Unit
+from moe.plan.traffic import Traffic
+from moe.training.precision import DTYPES
+
+_SIZES = 16  # bytes with which `all_to_all` tells a peer what will come
+
+
+def step_traffic(config: Config, units: Sequence[Unit]) -> Traffic:
+    traffic = Traffic(config.trainer.devices)
+    for unit in units:
+        _add_weights(traffic, config, unit)
+    _add_tokens(traffic, config, layers=sum(unit.is_experts for unit in units))
+    _add_muon(traffic, config, units)
+    return traffic
+
+
+def counting_passes(config: Config) -> int:
+    """The forward passes that a step makes only to count the slots of its later micro-batches."""
+    balance = config.balance
+    counts = config.model.moe_layers and balance.needs_global_counts and balance.global_counts == "exact"
+    return micro_batches(config) - 1 if counts else 0
+
+
+def _add_weights(traffic: Traffic, config: Config, unit: Unit) -> None:
+    parallel, layout, count = config.parallel, config.layout, micro_batches(config)
+    if unit.parameters:
+        gathers = 1 if parallel.keeps_weights else 2 * count + counting_passes(config)
+        traffic.add_ring("all_gather", unit.ranks, unit.gathered_bytes, gathers)
+    if unit.trained:
+        traffic.add_ring("reduce_scatter", unit.ranks, 4 * unit.trained, 1 if parallel.keeps_gradients else count)
+        copies = range(0, layout.replicate * layout.shard, layout.shard)
+        traffic.add_ring(
+            "all_reduce", copies, 4 * unit.trained / len(unit.ranks), 1 if parallel.keeps_weights else count
+        )
+
+
+def _add_tokens(traffic: Traffic, config: Config, layers: int) -> None:
+    """A pass sends hidden states and their slots, and gets hidden states back. Backward does the reverse."""
+    ranks, backward = range(config.layout.ep), layers * micro_batches(config)
+    again = backward * config.model.recomputes("mlp")
+    forward = backward + again + layers * counting_passes(config)
+    hidden = rows_per_peer(config) * config.model.hidden * DTYPES[config.trainer.precision].itemsize
+    slots = rows_per_peer(config) * 2 * config.topk.k * 4
+    if config.parallel.dispatcher == "all_gather":
+        # A recomputation ends with the last tensor that backward needs, and so before the way back.
+        for kind, times, spared in (("all_gather", forward, 0), ("reduce_scatter", backward, again)):
+            traffic.add_ring(kind, ranks, len(ranks) * slots, times)
+            traffic.add_ring(kind, ranks, len(ranks) * hidden, forward + backward - spared)
+        return
+    sizes = 0 if config.moe.pad_to_capacity else forward
+    for size, times in ((hidden, 2 * (forward + backward)), (slots, forward + backward), (_SIZES, sizes)):
+        traffic.add_all_to_all(ranks, [size] * len(ranks), times)
+
+
+def _add_muon(traffic: Traffic, config: Config, units: Sequence[Unit]) -> None:
+    """Matrices whose rows are sharded travel to one rank each, and back. Every rank is sent some, if only padding."""
+    alike = Counter(
+        (
+            unit.ranks,
+            each.shape,
+            each.item,
+            each.described.role,
+            each.described.matrices,
+            each.described.parameter.shape,
+        )
+        for unit in units
+        for each in unit.parameters
+        if each.moments == 1 and each.axis == len(each.shape) - 2
+    )
+    for (ranks, (*experts, rows, columns), item, *_), count in alike.items():
+        together = max(1, len(ranks) // math.prod(experts))
+        for start in range(0, count, together):
+            matrices = math.ceil(min(together, count - start) * math.prod(experts) / len(ranks))
+            traffic.add_all_to_all(ranks, [matrices * rows * columns * item] * len(ranks), 2)
