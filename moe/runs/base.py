@@ -23,7 +23,7 @@ Base = dict[str, str]  # its `location` and its `sha256`
 
 
 def content_hash(weights: WeightSource, architecture: Architecture) -> str:
-    """Of the tensors, so that it does not depend on how files divide them. The ranks share the work."""
+    """Of the tensors' values, so that it does not depend on how files divide them. The ranks share the work."""
     tensors = stored_tensors(architecture, True)
 
     def hash_share() -> dict[str, list[str]]:
@@ -36,6 +36,9 @@ def content_hash(weights: WeightSource, architecture: Architecture) -> str:
 
 
 def _hashes(tensor: Tensor, pool: ThreadPoolExecutor) -> list[str]:
+    # A copy that was widened from bf16 is the same model. transformers widens selection biases whenever it saves.
+    if tensor.dtype == torch.float32 and torch.equal(narrow := tensor.bfloat16(), tensor):
+        tensor = narrow
     blocks = tensor.contiguous().flatten().view(torch.uint8).split(_BLOCK)
     return list(pool.map(lambda block: hashlib.sha256(block.numpy().data).hexdigest(), blocks))
 
