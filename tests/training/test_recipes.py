@@ -59,8 +59,9 @@ def test_a_sweep_has_three_seeds_of_settings_that_differ(tmp_path, monkeypatch, 
     assert len(set(map(repr, configs))) == SWEEPS[recipe] and set(settings.values()) == {3}
 
 
-def test_shakespeare_keeps_to_the_budget_of_nanogpts_cpu_recipe():
-    config = compose(["recipe=shakespeare"])
+@pytest.mark.parametrize("recipe", ["shakespeare", "shakespeare_muon"])
+def test_shakespeare_keeps_to_the_budget_of_nanogpts_cpu_recipe(recipe):
+    config = compose([f"recipe={recipe}"])
     assert make_plan(config, 256).params_active <= 800_000 and config.data.max_val_tokens is None
     assert config.trainer.max_steps * config.data.global_batch * config.data.seq_len <= 1_536_000
 
