@@ -91,6 +91,26 @@ def test_the_commands_work(page, examples, monkeypatch, on_ranks, own_parts):
                 assert not exit.code, words
 
 
+def test_the_first_sweep_turns_balancing_off_and_on_and_reports_as_the_tutorial_shows(examples, monkeypatch, capsys):
+    tutorial = ROOT / "docs/tutorial.md"
+    sweep, report = commands(tutorial)[-2:]
+    assert commands(ROOT / "README.md")[-2:] == [sweep, report]
+    monkeypatch.chdir(examples)
+    main(shrunk(sweep[1:]))  # finds its jobs finished, if the pages have run
+    configs = [json.loads(file.read_text())["config"] for file in (examples / report[2]).glob("*/run.json")]
+    balanced = [any(each["balance"][key] for key in ("aux_coeff", "z_coeff", "bias_rate")) for each in configs]
+    assert sorted(balanced) == [False] * 3 + [True] * 3
+    capsys.readouterr()
+    main(report[1:])
+    header = blocks(tutorial, "console")[-1].splitlines()[0]
+    assert header.split() in [line.split() for line in capsys.readouterr().out.splitlines()]
+
+
+def test_the_front_page_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
