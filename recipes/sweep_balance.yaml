@@ -1,5 +1,5 @@
 # @package _global_
-# Which way of balancing costs the least loss? 15 runs of recipe=shakespeare; set data.path.
+# Which way of balancing costs the least loss? 18 runs of recipe=shakespeare; set data.path.
 defaults:
   - shakespeare
 
@@ -10,5 +10,5 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      balance: none,aux,seq_aux,global_aux,bias
+      balance: none,aux,seq_aux,global_aux,bias,quantile
       seed: 0,1,2

@@ -21,7 +21,7 @@ PARAMETERS = {
     "glm45_2b": 2_260_101_120,
     "olmoe_6l": 2_723_465_216,
 }
-SWEEPS = {"sweep_aux_coeff": 12, "sweep_balance": 15, "sweep_groups": 9, "sweep_router": 9}
+SWEEPS = {"sweep_aux_coeff": 12, "sweep_balance": 18, "sweep_groups": 9, "sweep_router": 9}
 FROM_A_MODEL = ("continue_pretraining", "finetune", "finetune_lora")
 FROM_SCRATCH = sorted({file.stem for file in (ROOT / "recipes").glob("*.yaml")} - {*FROM_A_MODEL, *SWEEPS})
 SHRUNK = (
