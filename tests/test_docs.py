@@ -12,6 +12,7 @@ from moe.commands.hydra_app import compose
 from moe.commands.main import main
 from moe.training.launch import ranks as launch
 from tests.data.corpora import PROSE, chat, chat_tokenizer, json_lines, train_tokenizer, write
+from tests.hub.releases import GRANITE, SMOL, saved
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,8 +53,9 @@ def examples(tmp_path_factory):
         write(folder / name, PROSE)
     write(folder / "corpus.jsonl", json.dumps({"text": PROSE}))
     write(folder / "chats.jsonl", json_lines({"messages": chat("Hi", "Hello")} for _ in range(20)))
-    (folder / "HuggingFaceTB").mkdir()
-    chat_tokenizer(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name, family in {SMOL: "llama", GRANITE: "granitemoe"}.items():
+        saved(family, folder / name, changes={"vocab_size": 600})
+        chat_tokenizer(folder / name)
     shutil.copytree(ROOT / "docs", folder / "docs")
     write(folder / "ideas.py", blocks(ROOT / "docs/extending.md", "python")[0])
     write(folder / "mine/recipe/pretrain.yaml", blocks(ROOT / "docs/pretraining.md", "yaml")[0])

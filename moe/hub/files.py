@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from moe.errors import UserError, require
 from moe.hub.quantization import BlockFp8, Mxfp4, Shape
@@ -18,7 +19,14 @@ INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _FLOATS = ("F32", "BF16", "F16")
 
 
-def fetch(source: str, patterns: list[str]) -> Path:
+class _NoBar(tqdm):
+    """One command looks up a model's small files several times, and the client would draw a bar each time."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
+def fetch(source: str, patterns: list[str], show_progress: bool = False) -> Path:
     """The folder of `source`, with those of its files that match."""
     if (folder := Path(source).expanduser()).is_dir():
         return folder
@@ -27,7 +35,9 @@ def fetch(source: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, allow_patterns=patterns))
+        # With the config, since the client warns when nothing matches, and a model need not have an index.
+        wanted, bar = ["config.json", *patterns], None if show_progress else _NoBar
+        return Path(snapshot_download(source, allow_patterns=wanted, tqdm_class=bar))
     except Exception as error:  # the Hub's errors, its HTTP client's and the disk's share no class
         reason = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise UserError(f"{problem}, and the Hub did not deliver it: {reason}") from error
@@ -63,7 +73,7 @@ class TensorFiles:
     @functools.cached_property
     def paths(self) -> list[Path]:
         names = sorted(set(self._index.values())) or [SINGLE]
-        folder = fetch(self.source, [glob.escape(name) for name in names])
+        folder = fetch(self.source, [glob.escape(name) for name in names], show_progress=True)
         require(
             self._index or (folder / SINGLE).is_file(),
             f"{self.source} has no {SINGLE} or {INDEX}. We read safetensors only, since other formats can run "

@@ -1,12 +1,19 @@
 """Tiny random transformers models of every family, saved as their releases are."""
 
 import json
+import os
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe.commands.main import main
+
+GRANITE, SMOL = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+downloads = pytest.mark.skipif(
+    os.environ.get("MOE_TEST_DOWNLOADS") != "1", reason="set MOE_TEST_DOWNLOADS=1 to download 3 GB of released weights"
+)
 
 SIZES = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SIZES |= {"vocab_size": 260, "intermediate_size": 36, "num_experts_per_tok": 3, "eos_token_id": 2, "pad_token_id": None}
@@ -18,7 +25,7 @@ QWEN = {"num_experts": 6, "moe_intermediate_size": 20}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 WINDOW, TIED = {"use_sliding_window": True, "sliding_window": 5}, {"tie_word_embeddings": True}
-GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 7.0}
+SCALES = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 7.0}
 VARIANTS = {
     "glm4_moe": SIGMOID | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 2.5},
     "glm4_moe unshared": SIGMOID | {"n_shared_experts": 0, "norm_topk_prob": False},
@@ -34,7 +41,7 @@ VARIANTS = {
     "mixtral": {"num_local_experts": 6},
     "mixtral sliding": TIED | {"num_local_experts": 6, "sliding_window": 5},
     "olmoe": {"num_experts": 6},
-    "granitemoe": GRANITE | TIED | {"num_local_experts": 6},
+    "granitemoe": SCALES | TIED | {"num_local_experts": 6},
     "gpt_oss": {"num_local_experts": 6, "head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.5},
     "llama": TIED | {"rope_parameters": LLAMA3},
     "llama biased": {"attention_bias": True, "head_dim": 16},

@@ -38,7 +38,7 @@ def hub(tmp_path, monkeypatch):
     remote, cache = tmp_path / "remote", tmp_path / "cache"
     cache.mkdir()
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, tqdm_class):
         for file in remote.iterdir():
             if (
                 any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns)

@@ -3,7 +3,6 @@
 import gc
 import inspect
 import json
-import os
 import textwrap
 
 import pytest
@@ -12,15 +11,12 @@ from transformers import AutoTokenizer
 
 import moe
 from moe.commands.main import main
-from tests.hub.releases import opened
+from tests.hub.releases import GRANITE, SMOL, downloads, opened
 from tests.support import assert_close, read_rows, relative_error
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("MOE_TEST_RELEASES") != "1", reason="set MOE_TEST_RELEASES=1 to download Granite and SmolLM2"
-)
+pytestmark = downloads
 
-GRANITE, SMOL = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT, QUESTION, LONGEST = inspect.getsource(textwrap)[:1000], "What is the capital of France?", 24
+TEXT, QUESTION, LONGEST = inspect.getsource(textwrap)[:1000], "Name the capital of France in one short sentence.", 64
 
 
 @pytest.fixture(autouse=True)
@@ -57,12 +53,15 @@ def test_granites_loss(granite, tmp_path, capsys):
     (path := tmp_path / "text.txt").write_text(TEXT)
     sizes = [f"data.seq_len={granite['ids'].numel()}", "data.micro_batch=1"]
     main(["eval", GRANITE, f"data.path={path}", *sizes, "trainer.accelerator=cpu", "--json"])
-    assert_close(json.loads(capsys.readouterr().out)["loss"], granite["loss"])
+    loss = json.loads(capsys.readouterr().out)["loss"]
+    print(f"Loss: {loss:.6f}, and in transformers {granite['loss']:.6f}")
+    assert_close(loss, granite["loss"])
 
 
 def test_granites_greedy_answer(granite, capsys):
     main(["sample", GRANITE, "--chat", "--prompt", QUESTION, "--temperature=0", f"--tokens={LONGEST}", "--cpu"])
     assert capsys.readouterr().out == granite["answer"] + "\n" and "Paris" in granite["answer"]
+    print(granite["answer"])
 
 
 def test_smollm_upcycled_has_the_dense_logits_and_then_trains(tmp_path):
@@ -81,5 +80,6 @@ def test_smollm_upcycled_has_the_dense_logits_and_then_trains(tmp_path):
     plain = ["trainer.accelerator=cpu", "trainer.checkpoint=none", "logger=none", f"hydra.run.dir={tmp_path}/run"]
     main(["train", f"init_from={out}", *data, "data.micro_batch=1", *steps, *plain])
     rows = read_rows(tmp_path / "run")
+    print(f"Loss: {dense.loss:.4f} dense, and {rows[-1]['val/loss']:.4f} after {len(rows)} steps on that text")
     assert_close(rows[0]["train/loss"], dense.loss)
     assert rows[-1]["val/loss"] < dense.loss - 0.2

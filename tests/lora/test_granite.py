@@ -1,7 +1,5 @@
 """A real model learns a new way to answer. It downloads 2.7 GB, and needs about 8 GB of memory."""
 
-import os
-
 import peft
 import pytest
 import torch
@@ -9,11 +7,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe.commands.main import main
 from tests.data.corpora import chat, json_lines, write
-from tests.support import assert_close, read_rows
+from tests.hub.releases import GRANITE, downloads
+from tests.support import assert_close, read_rows, relative_error
 
-pytestmark = pytest.mark.skipif(not os.environ.get("MOE_TEST_DOWNLOADS"), reason="needs MOE_TEST_DOWNLOADS=1")
+pytestmark = downloads
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SYSTEM = [{"role": "system", "content": "Be brief."}]  # the template's own is longer than a whole conversation
 # Written by a model. Every answer is wrapped as a sailor's radio call.
 TRAINED_ON = {
@@ -82,5 +80,6 @@ def test_the_export_and_the_adapter_answer_in_the_new_way(tmp_path):
     )
     assert "Ahoy" not in answer(base, tokenizer)[0]
     adapted_text, adapted_logits = answer(peft.PeftModel.from_pretrained(base, adapter), tokenizer)
+    print(f"Held-out losses: {losses}. Relative error of PEFT's logits: {relative_error(adapted_logits, logits):.1e}")
     assert adapted_text == text
     assert_close(adapted_logits, logits, 1e-4)
