@@ -119,6 +119,10 @@ parallel:
   fsdp: true # false leaves a lone device unsharded; several ranks always shard
   replicate: 1 # copies of the sharded model; null is one per node, or 2 on one node
   ep: 1 # ranks that divide the experts among them; null is all the ranks of a copy
+  cp: 1 # context parallelism: ranks that divide each sequence among them
+  pp: 1 # pipeline parallelism: groups of ranks that divide the blocks among them
+  pp_interleave: 1 # stages that each such group runs; 1 is the schedule 1F1B, and more is interleaved 1F1B
+  pp_layers: null # the number of blocks in each stage, as [3,4,4,2]; null divides them by cost
   dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
   prefetch: true # gather the next block's weights while this one computes
   keep_unsharded: none # for a whole step: none, weights, all (gradients too), or auto for as much as fits

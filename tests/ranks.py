@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import multiprocessing.connection
 import os
 import traceback
 from datetime import timedelta
@@ -33,11 +34,15 @@ class Ranks:
         """Every rank's result."""
         for pipe in self.pipes:
             pipe.send((function, arguments))
-        replies = [pipe.recv() if pipe.poll(200) else ("No answer.", None) for pipe in self.pipes]
-        if errors := [error for error, _ in replies if error]:
-            self.close()  # the ranks may be out of step
-            raise AssertionError(errors[0])
-        return [result for _, result in replies]
+        results = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = multiprocessing.connection.wait(waiting, 200)
+            error, result = ready[0].recv() if ready else ("No answer.", None)
+            if error:
+                self.close()  # the other ranks may be waiting for this one
+                raise AssertionError(error)
+            results[ready[0]] = result
+        return [results[pipe] for pipe in self.pipes]
 
     def close(self):
         for process in self.processes:
@@ -48,6 +53,8 @@ class Ranks:
 def _serve(pipe, rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GROUP_RANK="0")
     torch.set_num_threads(1)
+    # With few cores, a gloo thread that wakes would take the core from the holder of its lock, and spin.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     store = dist.FileStore(str(folder / "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
     strategy.build_meshes = functools.cache(strategy.build_meshes)  # every new mesh would leave threads behind

@@ -58,6 +58,10 @@ def _configure(model: str, overrides: list[str]) -> Config:
     defaults = [f"data.global_batch={_ANY_BATCH}", "data.long_chats=truncate"]
     sizes = [each for each in overrides if re.fullmatch(r"data\.micro_batch=[1-9]\d*", each)]  # any will do here
     config = compose([*defaults, *(each for each in overrides if each not in sizes), f"init_from={quoted(model)}"])
+    require(
+        config.parallel.pp == config.parallel.cp == 1,
+        "`moe eval` does not support parallel.pp or parallel.cp. Leave them at 1: parallel=fsdp divides the model too.",
+    )
     data, stored = config.data, open_model(model)
     require(data.path or data.mix, "`moe eval` needs a text to score. Add data.path=FILES.")
     require(

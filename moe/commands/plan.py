@@ -1,4 +1,4 @@
-"""`moe plan [--device-memory GIB] [--mfu SHARE] [overrides]`"""
+"""`moe plan [--search] [--device-memory GIB] [--mfu SHARE] [overrides]`"""
 
 import argparse
 import math
@@ -13,15 +13,17 @@ allocates nothing and needs none of the devices. Without an accelerator here it 
 trainer.accelerator says otherwise.
 
   moe plan recipe=glm45_355b
-  moe plan recipe=qwen3_30b trainer.num_nodes=1 --device-memory 140"""
+  moe plan recipe=qwen3_30b trainer.num_nodes=1 --device-memory 140
+  moe plan --search recipe=glm45_air trainer.num_nodes=16"""
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
-        usage="moe plan [--device-memory GIB] [--mfu SHARE] [overrides], with the overrides of `moe train`",
+        usage="moe plan [--search] [--device-memory GIB] [--mfu SHARE] [overrides], with the overrides of `moe train`",
         description=DESCRIPTION,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--search", action="store_true", help="list the layouts of these devices that fit, best first")
     parser.add_argument(
         "--device-memory", type=float, metavar="GIB", help="of one device; by default this machine's, or 80"
     )
@@ -37,8 +39,12 @@ def main(arguments: Sequence[str]) -> None:
     from moe.data.tokenizer import vocab_size_of
     from moe.plan.description import describe
     from moe.plan.plan import default_memory, make_plan
+    from moe.plan.search import describe_search, search
     from moe.plan.text import GIB
 
     available, source = default_memory(config) if given is None else (given * GIB, "--device-memory")
     plan = make_plan(config, config.model.vocab_size or vocab_size_of(config.data), available)
-    print(describe(plan, available, source, options.mfu))
+    if options.search:
+        print(describe_search(search(plan, available, options.mfu), available, source))
+    else:
+        print(describe(plan, available, source, options.mfu))

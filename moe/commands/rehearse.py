@@ -8,7 +8,7 @@ from moe.errors import require
 from moe.training.launch.environment import launched_ranks
 
 DESCRIPTION = """\
-Trains the first rank of any layout for a few steps, alone on one device, with a local copy in place of each collective.
+Trains the fullest rank of any layout for a few steps, alone on one device, with a local copy for each collective.
 Prints its peak memory, a ceiling on its speed, and the bytes that it would send. It reads no data and writes nothing.
 
   moe rehearse recipe=qwen3_30b data.global_batch=128

@@ -20,9 +20,18 @@ class ParallelConfig:
     timeout: str = "00:30:00"
     keep_unsharded: str = "none"
     max_load: float | None = None
+    cp: int = 1
+    pp: int = 1
+    pp_interleave: int = 1
+    pp_layers: list[int] | None = None
 
     def __post_init__(self) -> None:
-        require_positive("parallel", self, "replicate", "ep")
+        require_positive("parallel", self, "replicate", "ep", "cp", "pp", "pp_interleave")
+        require(
+            self.pp > 1 or (self.pp_interleave == 1 and self.pp_layers is None),
+            "parallel.pp_interleave and parallel.pp_layers divide a pipeline. Set parallel.pp above 1, or to do "
+            "without one, parallel.pp_interleave=1 parallel.pp_layers=null.",
+        )
         require(
             self.max_load is None or (1 <= self.max_load < math.inf and self.dispatcher == "all_gather"),
             f"parallel.max_load={self.max_load} must be null, or 1 or more with parallel.dispatcher=all_gather.",
@@ -34,6 +43,10 @@ class ParallelConfig:
             0 < self.timeout_seconds <= _LONGEST_TIMEOUT,
             f"parallel.timeout={self.timeout} must be a time from a second to a week, as HH:MM:SS or in whole seconds.",
         )
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.pp_interleave
 
     @property
     def keeps_weights(self) -> bool:
@@ -51,23 +64,44 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class Layout:
-    """`replicate` copies of the model, each sharded over `shard` ranks, among which every `ep` divide the experts."""
+    """`replicate` copies of the model, each sharded over `shard` ranks, among which every `ep` divide the experts.
+
+    With a pipeline, that is so for each of `pp` runs of consecutive ranks. Every `cp` neighbours share their sequences.
+    """
 
     replicate: int
     shard: int
     ep: int
     sharded: bool
+    pp: int = 1
+    cp: int = 1
+
+    @property
+    def data_ranks(self) -> int:
+        """Those that divide the sequences of a batch."""
+        return self.replicate * self.shard // self.cp
+
+    def data_rank(self, rank: int) -> int:
+        return rank // self.cp % self.data_ranks
 
     def __str__(self) -> str:
         if not self.sharded:
             return "one device"
-        return f"replicate {self.replicate} x shard {self.shard}, ep {self.ep}"
+        pipeline, context = f"pp {self.pp} x " * (self.pp > 1), f", cp {self.cp}" * (self.cp > 1)
+        return f"{pipeline}replicate {self.replicate} x shard {self.shard}, ep {self.ep}{context}"
 
 
 def arrange(parallel: ParallelConfig, devices: int, num_nodes: int, num_experts: int) -> Layout:
     world = devices * num_nodes
     ranks = f"trainer.devices={devices} x trainer.num_nodes={num_nodes}"
-    replicate = parallel.replicate or max(num_nodes, 2)
+    require(
+        world % (parallel.pp * parallel.cp) == 0,
+        f"parallel.pp={parallel.pp} x parallel.cp={parallel.cp} does not divide the {world} rank(s) of {ranks}. "
+        f"trainer.devices={math.lcm(world, parallel.pp * parallel.cp) // num_nodes} would do.",
+    )
+    if parallel.pp > 1:
+        world, ranks = world // parallel.pp, f"{ranks} / parallel.pp={parallel.pp}"
+    replicate = parallel.replicate or max(num_nodes // parallel.pp, 2)
     require(
         world % replicate == 0,
         f"parallel.replicate={replicate} does not divide the {world} rank(s) of {ranks}. Change either.",
@@ -83,4 +117,4 @@ def arrange(parallel: ParallelConfig, devices: int, num_nodes: int, num_experts:
         num_experts % ep == 0,
         f"parallel.ep={ep} does not divide moe.num_experts={num_experts}. Set parallel.ep to a divisor.",
     )
-    return Layout(replicate, shard, ep, sharded=parallel.fsdp or world > 1)
+    return Layout(replicate, shard, ep, parallel.fsdp or devices * num_nodes > 1, parallel.pp, parallel.cp)

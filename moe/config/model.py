@@ -154,6 +154,11 @@ class ModelConfig:
         """Whether backward runs a block's "attention", or its "mlp", again."""
         return self.recompute in (True, half)
 
+    @property
+    def embeds_twice(self) -> bool:
+        """Whether what follows the last block needs the embedding too."""
+        return self.tie_embeddings or self.mtp_depth > 0
+
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.sliding_layers is None or layer in self.sliding_layers else None
 

@@ -1,5 +1,6 @@
 """The whole configuration of a run, and the checks that span its groups. conf/ explains each key."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +39,7 @@ class Config(Architecture):
                 f"callbacks.{name} names no class. Add +callbacks.{name}._target_=MODULE.CLASS.",
             )
         check_routing(self.moe.num_experts, self.router, self.topk)
-        world, batch = self.layout.replicate * self.layout.shard, self.data.global_batch
+        world, batch = self.layout.data_ranks, self.data.global_batch
         require(
             batch % world == 0,
             f"data.global_batch={batch} does not divide among {world} ranks. Choose a multiple of {world}.",
@@ -47,6 +48,49 @@ class Config(Architecture):
             batch % (world * self.micro_batch) == 0,
             f"data.micro_batch={self.micro_batch} does not divide the {batch // world} sequences that "
             f"data.global_batch={batch} gives each of {world} rank(s). Choose a divisor.",
+        )
+        if self.parallel.pp > 1:
+            self._check_pipeline()
+        if self.parallel.cp > 1:
+            self._check_context()
+
+    def _check_pipeline(self) -> None:
+        parallel, layers, count = self.parallel, self.model.layers, self.micro_batches
+        stages = f"parallel.pp={parallel.pp} x parallel.pp_interleave={parallel.pp_interleave}"
+        require(
+            parallel.stages <= layers,
+            f"{stages} makes {parallel.stages} stages, and each needs one of model.layers={layers}. Lower either.",
+        )
+        sizes = parallel.pp_layers
+        require(
+            sizes is None or (len(sizes) == parallel.stages and min(sizes) > 0 and sum(sizes) == layers),
+            f"parallel.pp_layers={sizes} must give each of the {parallel.stages} stages of {stages} at least one "
+            f"block, and add up to model.layers={layers}. parallel.pp_layers=null divides them by cost.",
+        )
+        enough, batch = math.ceil(count / parallel.pp) * parallel.pp, self.data.global_batch
+        require(
+            count >= parallel.pp and (parallel.pp_interleave == 1 or count == enough),
+            f"{stages} needs {'at least' if parallel.pp_interleave == 1 else 'a multiple of'} {parallel.pp} "
+            f"micro-batches, and data.global_batch={batch} makes {count} of {self.micro_batch} "
+            f"sequence(s). Lower data.micro_batch, or set data.global_batch={batch // count * enough}.",
+        )
+
+    def _check_context(self) -> None:
+        cp, length, heads = self.parallel.cp, self.data.seq_len, self.model.heads
+        require(
+            heads % cp == 0 and length % cp == 0,
+            f"parallel.cp={cp} must divide both model.heads={heads} and data.seq_len={length}. "
+            f"parallel.cp={math.gcd(cp, heads, length)} would do.",
+        )
+        require(
+            self.own_length >= self.model.mtp_depth,
+            f"parallel.cp={cp} leaves a rank fewer tokens of data.seq_len={length} than model.mtp_depth looks ahead. "
+            "Lower parallel.cp.",
+        )
+        require(
+            self.moe.capacity_factor is None,
+            f"parallel.cp={cp} does not work with moe.capacity_factor={self.moe.capacity_factor}, since each part of a "
+            "sequence would fill the experts by itself. Set moe.capacity_factor=null, or parallel.cp=1.",
         )
 
     def trains(self, role: str) -> bool:
@@ -59,4 +103,17 @@ class Config(Architecture):
 
     @property
     def micro_batch(self) -> int:
-        return self.data.micro_batch or self.data.global_batch // self.trainer.world_size
+        """Sequences in one pass."""
+        return self.data.micro_batch or (
+            1 if self.parallel.pp > 1 else self.data.global_batch // self.layout.data_ranks
+        )
+
+    @property
+    def micro_batches(self) -> int:
+        """That each rank runs in a step."""
+        return self.data.global_batch // self.layout.data_ranks // self.micro_batch
+
+    @property
+    def own_length(self) -> int:
+        """The tokens of a sequence that one rank holds."""
+        return self.data.seq_len // self.parallel.cp

@@ -33,6 +33,15 @@ class Batch(NamedTuple):
     def split(self, size: int) -> list["Batch"]:
         return [self.map(itemgetter(slice(start, start + size))) for start in range(0, len(self.inputs), size)]
 
+    def part(self, index: int, count: int) -> "Batch":
+        """One of `count` equal parts of every sequence. `documents` stays whole, since attention spans the parts."""
+        if count == 1:
+            return self
+        places = torch.arange(self.inputs.shape[1]).expand_as(self.inputs) if self.positions is None else self.positions
+        by_token = self._replace(positions=places, documents=None, sources=None)
+        own = by_token.map(lambda field: field.chunk(count, 1)[index].contiguous())
+        return own._replace(documents=self.documents, sources=self.sources)
+
     def to(self, device: torch.device) -> "Batch":
         """Through pinned memory to a GPU, since a copy from pageable memory may wait for it."""
         pin = device.type == "cuda" and self.inputs.is_cpu

@@ -48,11 +48,10 @@ class TokenStream:
         return map(self.batch, range(self.done + 1, self.config.trainer.max_steps + 1))
 
     def batch(self, step: int) -> Batch:
-        data = self.config.data
-        share = data.global_batch // self.config.trainer.world_size
-        first = self._sequences_in_stage(step - 1) + self.rank * share
-        rows = [self._row(position) for position in range(first, first + share)]
-        return collate(rows, share, data.seq_len, padded=self._has_chats, packed=self._packed)
+        layout = self.config.layout
+        share = self.config.data.global_batch // layout.data_ranks
+        first = self._sequences_in_stage(step - 1) + layout.data_rank(self.rank) * share
+        return self._collate([self._row(position) for position in range(first, first + share)], share, self._has_chats)
 
     def consumed(self, step: int) -> Consumed:
         earlier, length, sequences = self.earlier, self.config.data.seq_len, self._sequences_in_stage(step)
@@ -65,13 +64,19 @@ class TokenStream:
 
     def validation(self) -> Iterator[Batch]:
         """Micro-batches that hold each validation token once over all ranks, padded so that ranks run equally many."""
-        size, sources = self.config.micro_batch, self.corpus.sources
+        size, sources, layout = self.config.micro_batch, self.corpus.sources, self.config.layout
         places = ((number, index) for number in range(len(sources)) for index in self._validated(number))
-        while together := list(itertools.islice(places, size * self.config.trainer.world_size)):
-            own = together[self.rank * size :][:size]
+        while together := list(itertools.islice(places, size * layout.data_ranks)):
+            own = together[layout.data_rank(self.rank) * size :][:size]
             rows = [sources[number].validation.row(index) for number, index in own]
-            batch = collate(rows, size, self.config.data.seq_len, padded=True, packed=self._packed)
+            batch = self._collate(rows, size, padded=True)
             yield batch._replace(sources=torch.tensor([number for number, _ in own] + [0] * (size - len(own))))
+
+    def _collate(self, rows: list[Row], size: int, padded: bool) -> Batch:
+        cp = self.config.parallel.cp
+        return collate(rows, size, self.config.data.seq_len, padded=padded, packed=self._packed).part(
+            self.rank % cp, cp
+        )
 
     def _validated(self, number: int) -> Iterator[int]:
         """Evenly spaced sequences of that source, within its part of `data.max_val_tokens`."""

@@ -25,6 +25,7 @@ class RMSNorm(nn.RMSNorm):
 
 class Attention(nn.Module):
     role, kernels = "attention", FUSED
+    attend = staticmethod(attend)  # the one step that looks at other positions
 
     def __init__(self, config: ModelConfig, window: int | None) -> None:
         super().__init__()
@@ -48,7 +49,7 @@ class Attention(nn.Module):
         value = self.v_proj(hidden).unflatten(-1, (-1, self.head_size))
         if cache is not None:
             key, value = cache.extend(self, key, value)
-        mixed = attend(query, key, value, spans, self.kernels, self.scale, window=self.window, sinks=self.sinks)
+        mixed = self.attend(query, key, value, spans, self.kernels, self.scale, window=self.window, sinks=self.sinks)
         return self.o_proj(mixed)
 
     def _position(self, projected: Tensor, norm: Any, rotary: Tensor) -> Tensor:

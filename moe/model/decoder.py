@@ -1,5 +1,6 @@
 """The decoder. Its config makes it any of the model families."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from moe.model.rotary import rotary_table
 from moe.routing.choice import TokenRouting
 from moe.routing.hashing import hash_tables
 from moe.routing.replay import by_layer
+from moe.routing.router import Router
 from moe.routing.stats import RoutingStats
 
 
@@ -27,6 +29,9 @@ class DecoderOutput(NamedTuple):
     stats: RoutingStats  # stacked over the L MoE layers, of which a dense model has none
     routings: list[TokenRouting]  # of each of those, if they were asked for
     mtp_logits: tuple[Tensor, ...] = ()  # [B, S, V] for each depth
+    # Of a part of the blocks: the MoE layers before it, and its result [B, S, H] if more follow. It then has no logits.
+    layers_before: int = 0
+    hidden: Tensor | None = None
 
 
 class Replay(NamedTuple):
@@ -53,6 +58,7 @@ class TiedHead(nn.Module):
 
 class Decoder(nn.Module):
     kernels = FUSED  # for the loss
+    ahead = staticmethod(ahead)
 
     def __init__(self, config: Architecture, vocab_size: int) -> None:
         super().__init__()
@@ -68,7 +74,20 @@ class Decoder(nn.Module):
             else with_role("head", nn.Linear(model.hidden, vocab_size, bias=False))
         )
         self.mtp = nn.ModuleList(MtpLayer(config, model.layers + depth) for depth in range(model.mtp_depth))
+        self.parts = [range(model.layers)]  # the runs of blocks that it holds
         policy_for(config.backend.name).apply_to(self)
+
+    def keep(self, parts: list[range]) -> None:
+        """Drops all that those runs of blocks do not need. What stays keeps its name."""
+        self.parts, is_first, is_last = parts, parts[0].start == 0, parts[-1].stop == len(self.layers)
+        for index in set(range(len(self.layers))).difference(*parts):
+            self.layers.register_module(str(index), None)
+        if not (is_first or (is_last and self.config.embeds_twice)):
+            self.register_module("embed_tokens", None)
+        if not is_last:
+            self.mtp = nn.ModuleList()
+            self.register_module("norm", None)
+            self.register_module("lm_head", None)
 
     def forward(
         self,
@@ -80,8 +99,15 @@ class Decoder(nn.Module):
         replay: Replay | None = None,
         with_routing: bool = False,
         cache: KeyValueCache | None = None,
+        part: range | None = None,
+        hidden: Tensor | None = None,
     ) -> DecoderOutput:
-        """`tokens` is [B, S], and the next three are as in `moe.data.stream.Batch`. They follow those in `cache`."""
+        """`tokens` is [B, S], and the next three are as in `moe.data.stream.Batch`. They follow those in `cache`.
+
+        With `part`, only those blocks run, from the `hidden` states that the part before them returned.
+        """
+        part, moe_layers = part or range(len(self.layers)), self.config.moe_layers
+        before = sum(index < part.start for index in moe_layers)
         if positions is None:
             first = 0 if cache is None else cache.length
             positions = torch.arange(first, first + tokens.shape[1], device=tokens.device)[None]
@@ -92,7 +118,8 @@ class Decoder(nn.Module):
         def through(block: nn.Module, hidden: Tensor) -> Tensor:
             if not block.is_sparse:
                 return block(hidden, rotary, spans, cache)[0]
-            given = {} if replay is None else {name: field[len(layers)] for name, field in replay._asdict().items()}
+            number = before + len(layers)
+            given = {} if replay is None else {name: field[number] for name, field in replay._asdict().items()}
             if block.mlp.router.table is not None:  # type: ignore[union-attr]
                 given["token_ids"] = tokens
             hidden, stats, *more = block(hidden, rotary, spans, cache, mask=mask, with_routing=with_routing, **given)
@@ -102,17 +129,26 @@ class Decoder(nn.Module):
                 routings.append(TokenRouting(logits, stats.expert_ids.flatten(0, 1), weights, self.score))
             return hidden
 
-        hidden = _scaled(self.embed_tokens(tokens), self.config.embedding_scale)
-        hidden = embedded = hidden.to(compute_dtype(hidden))
-        for block in self.layers:
-            hidden = through(block, hidden)
+        def stats() -> RoutingStats:
+            own = RoutingStats.stack(layers) if layers else RoutingStats.of_no_layer(tokens, self._experts, self._k)
+            return own.among(before, len(moe_layers))
+
+        embedded = functools.cache(lambda: self._embed(tokens))
+        hidden = embedded() if hidden is None else hidden
+        for index in part:
+            hidden = through(self.layers[index], hidden)
+        if part.stop < len(self.layers):
+            return DecoderOutput(hidden.new_empty(0), stats(), routings, layers_before=before, hidden=hidden)
         finals = [self.norm(hidden)]
         mtp: Any
         for depth, mtp in enumerate(self.mtp, 1):
-            finals.append(mtp.norm(through(mtp.block, mtp.join(ahead(embedded, depth, documents), finals[-1]))))
+            finals.append(mtp.norm(through(mtp.block, mtp.join(self.ahead(embedded(), depth, documents), finals[-1]))))
         logits, *mtp_logits = (self.lm_head(_scaled(final, self.config.logit_scale)) for final in finals)
-        stats = RoutingStats.stack(layers) if layers else RoutingStats.of_no_layer(tokens, self._experts, self._k)
-        return DecoderOutput(logits, stats, routings, tuple(mtp_logits))
+        return DecoderOutput(logits, stats(), routings, tuple(mtp_logits), before)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded = _scaled(self.embed_tokens(tokens), self.config.embedding_scale)
+        return embedded.to(compute_dtype(embedded))
 
     def replay_of(self, record: Tensor | None, tokens: Tensor) -> Replay | None:
         """From the expert ids that an inference engine recorded for `tokens`."""
@@ -126,21 +162,36 @@ class Decoder(nn.Module):
         return [module for module in self.modules() if isinstance(module, Block)]
 
     def selection_biases(self) -> Tensor:
-        """[L, E]"""
-        biases = [layer.router.selection_bias for layer in self.moe_layers()]
-        return torch.stack(biases) if biases else torch.zeros(0, self._experts, device=self.norm.weight.device)
+        """[L, E], with zeros for the layers that it does not hold."""
+        own = {number: router.selection_bias for number, router in self.routers().items()}
+        zeros = torch.zeros(len(self.config.moe_layers), self._experts, device=next(self.parameters()).device)
+        return torch.stack([own.get(number, zero) for number, zero in enumerate(zeros)]) if own else zeros
+
+    def routers(self) -> dict[int, Router]:
+        """Those that it holds, by their place among the L MoE layers."""
+        blocks: list[Any] = [*self.layers, *(mtp.block for mtp in self.mtp)]
+        places = enumerate(index for index in self.config.moe_layers if index < len(blocks))
+        return {number: blocks[index].mlp.router for number, index in places if blocks[index] is not None}
+
+    def distinct_parameters(self) -> list[nn.Parameter]:
+        """Without an embedding that is only a copy of the first part's."""
+        is_copy = self.embed_tokens is not None and self.parts[0].start > 0
+        return [each for each in self.parameters() if not (is_copy and each is self.embed_tokens.weight)]
 
     def moe_layers(self) -> list[MoELayer]:
         return [module for module in self.modules() if isinstance(module, MoELayer)]
 
     def parameter_counts(self) -> tuple[int, int]:
         """All the parameters, and those that one token uses without the embedding and the head."""
-        total = _count(self)
-        idle = sum(
-            _count(layer.experts) // layer.router.num_experts * (layer.router.num_experts - layer.router.topk.k)
-            for layer in self.moe_layers()
-        )
-        return total, total - idle - _count(self.embed_tokens) - _count(self.lm_head)
+        return _count(self), active_parameters(self) - _count(self.embed_tokens) - _count(self.lm_head)
+
+
+def active_parameters(module: nn.Module) -> int:
+    """Without the experts that a token does not choose."""
+    routed = ((each.router, _count(each.experts)) for each in module.modules() if isinstance(each, MoELayer))
+    return _count(module) - sum(
+        size // router.num_experts * (router.num_experts - router.topk.k) for router, size in routed
+    )
 
 
 def stored_tensors(architecture: Architecture, selection_bias: bool) -> dict[str, Tensor]:

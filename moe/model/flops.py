@@ -1,9 +1,10 @@
 """The arithmetic that a token needs, and that the devices can do."""
 
 import torch
+from torch import nn
 
 from moe.config.schema import Config
-from moe.model.decoder import Decoder
+from moe.model.decoder import Decoder, active_parameters
 
 # NVIDIA's figures for dense bf16 products. The first entry that a device's name contains counts.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -11,14 +12,23 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 
 def flops_per_token(config: Config, decoder: Decoder) -> float:
     """Forward and backward, from the active parameters and the head, without recomputation."""
-    model = config.model
+    return sum(flops_by_block(config, decoder))
+
+
+def flops_by_block(config: Config, decoder: Decoder) -> list[float]:
+    """The last one's include all that follows it."""
+    model, length = config.model, config.data.seq_len
     per_key = model.heads * (model.head_size + (model.value_dim or model.head_size))
-    length = config.data.seq_len
-    windows = (min(model.window(layer) or length, length) for layer in range(model.layers + model.mtp_depth))
-    keys = sum(window * (1 - window / (2 * length)) for window in windows)  # that a query sees, on average
-    heads = (1 + model.mtp_depth) * decoder.lm_head.weight.numel()
     products = 3 if config.lora.rank is None else 2  # LoRA's frozen matrices have no gradient of their own
-    return 2 * (products * (decoder.parameter_counts()[1] + heads) + 3 * per_key * keys)
+
+    def of_layer(index: int, module: nn.Module) -> float:
+        window = min(model.window(index) or length, length)
+        keys = window * (1 - window / (2 * length))  # that a query sees, on average
+        return 2 * (products * active_parameters(module) + 3 * per_key * keys)
+
+    flops = [of_layer(index, module) for index, module in enumerate([*decoder.layers, *decoder.mtp])]
+    end = active_parameters(decoder.norm) + (1 + model.mtp_depth) * decoder.lm_head.weight.numel()
+    return [*flops[: model.layers - 1], sum(flops[model.layers - 1 :]) + 2 * products * end]
 
 
 def peak_tokens_per_second(config: Config, decoder: Decoder, device: torch.device) -> float | None:

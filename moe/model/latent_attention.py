@@ -14,6 +14,7 @@ _LATENT_EPS = 1e-6  # whatever the other norms have, as in transformers
 
 class LatentAttention(nn.Module):
     role, kernels = "attention", FUSED
+    attend = staticmethod(attend)
 
     def __init__(self, config: ModelConfig, kv_rank: int) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class LatentAttention(nn.Module):
         key = torch.cat([key, self._rotate(turning_key[:, :, None], rotary).expand_as(turning_query)], -1)
         if cache is not None:
             key, value = cache.extend(self, key, value)
-        return self.o_proj(attend(query, key, value, spans, self.kernels, self.scale))
+        return self.o_proj(self.attend(query, key, value, spans, self.kernels, self.scale))
 
     def _rotate(self, heads: Tensor, rotary: Tensor) -> Tensor:
         if self.config.rotary_interleaved:  # queries and keys are reordered alike, so their products stay

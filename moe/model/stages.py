@@ -1,7 +1,6 @@
 """Dividing a decoder's blocks into the stages of a pipeline."""
 
 import functools
-from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from moe.config.schema import Config
@@ -11,11 +10,12 @@ from moe.model.flops import flops_by_block
 
 def pipeline_stages(config: Config, outline: Decoder) -> list[range]:
     """The blocks of each. Rank r of the pipeline runs the stages r, r + pp, and so on. `outline` is the whole model."""
-    sizes = config.parallel.pp_layers or _even_sizes(flops_by_block(config, outline), config.parallel.stages)
+    sizes = config.parallel.pp_layers or even_sizes(tuple(flops_by_block(config, outline)), config.parallel.stages)
     return [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
-def _even_sizes(costs: Sequence[float], count: int) -> tuple[int, ...]:
+@functools.cache
+def even_sizes(costs: tuple[float, ...], count: int) -> tuple[int, ...]:
     """The slowest stage sets the pace, so it is made as fast as can be, and then the next slowest."""
     before = list(accumulate(costs, initial=0.0))
 

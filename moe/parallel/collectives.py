@@ -25,10 +25,15 @@ def world_size() -> int:
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
-    if world_size() == 1:
+    return sum_within(dist.group.WORLD, tensor)
+
+
+def sum_within(group: dist.ProcessGroup | None, tensor: Tensor) -> Tensor:
+    """None is this rank alone."""
+    if group is None or group.size() == 1:
         return tensor
     total = tensor.clone()
-    dist.all_reduce(total)
+    dist.all_reduce(total, group=group)
     return total
 
 

@@ -70,5 +70,5 @@ class _AllToAll(torch.autograd.Function):
         return arrived
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _AllToAll.apply(gradient, context.ranks), None

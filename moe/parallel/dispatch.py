@@ -162,7 +162,10 @@ def slot_bound(own_slots: int, ranks: int, max_load: float) -> int:
     return math.ceil(own_slots * min(max_load, ranks))
 
 
-DISPATCHERS = {"all_to_all": AllToAllDispatcher, "all_gather": AllGatherDispatcher}
+DISPATCHERS: dict[str, Callable[[dist.ProcessGroup, int], Dispatcher]] = {
+    "all_to_all": AllToAllDispatcher,
+    "all_gather": AllGatherDispatcher,
+}
 
 
 def build_dispatcher(config: ParallelConfig, group: dist.ProcessGroup, num_experts: int) -> Dispatcher:

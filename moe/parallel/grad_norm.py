@@ -13,7 +13,7 @@ from moe.parallel.dtensor import to_local
 
 
 def gradient_norm(parameters: Iterable[nn.Parameter]) -> Tensor:
-    """The norm of the whole gradient, the same on every rank. Every mesh must span all the ranks."""
+    """The norm of the whole gradient, the same on every rank. Only its mesh's ranks may pass a parameter."""
     grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
     shards = [to_local(grad) for grad in grads]
     # A CPU adds up a long fp32 vector with enough error to make the norm depend on the layout.

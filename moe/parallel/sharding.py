@@ -23,10 +23,10 @@ def stages_of(decoder: Any) -> list[list[nn.Module]]:
     What a pass uses twice is in none of them. It stays in the decoder's own unit, which is gathered for all of it.
     """
     model = decoder.config
-    first = [] if model.tie_embeddings else [decoder.embed_tokens]
+    first = [] if model.tie_embeddings or decoder.parts[0].start else [decoder.embed_tokens]
     last = [] if model.mtp_depth else [decoder.norm] if model.tie_embeddings else [decoder.norm, decoder.lm_head]
     blocks = [[each, each.mlp.router.gate, each.mlp.experts] if each.is_sparse else [each] for each in decoder.blocks()]
-    return [stage for stage in (first, *blocks, last) if stage]
+    return [stage for stage in (first, *blocks, last) if stage and stage[0] is not None]
 
 
 def expert_axis(shape: Sequence[int], ep: int, ranks: int) -> int:
@@ -53,7 +53,8 @@ def shard_decoder(decoder: Any, meshes: Meshes, config: ParallelConfig, dtype_of
     # FSDP2 would leave a root's weights gathered after a pass with no backward, where a checkpoint would find them.
     _shard(decoder, meshes.dense, dtype, ignored_params=ignored, reshard_after_forward=True)
     if config.prefetch:
-        for earlier, later in pairwise(stages):
+        after_a_gap = [decoder.layers[part.start] for part in decoder.parts[1:]]
+        for earlier, later in (pair for pair in pairwise(stages) if pair[1][0] not in after_a_gap):
             earlier[0].set_modules_to_forward_prefetch(later)
             later[0].set_modules_to_backward_prefetch(earlier)
 

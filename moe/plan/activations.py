@@ -5,7 +5,7 @@ from typing import Any
 from moe.config.schema import Config
 from moe.kernels.attention.operators import LARGEST_HEAD
 from moe.model.block import Block
-from moe.plan.dispatch import expert_rows, micro_tokens, rows_per_peer
+from moe.plan.dispatch import attention_widths, expert_rows, micro_tokens, rows_per_peer
 from moe.registry import BACKENDS
 from moe.training.precision import DTYPES
 
@@ -58,11 +58,12 @@ class Activations:
 
     def _attention(self, attention: Any) -> float:
         model = self.model
-        key_heads, value_size = model.num_kv_heads, model.value_dim or model.head_size
-        query_and_key = (model.heads + key_heads) * model.head_size
-        kept: float = self.tokens * (query_and_key + (key_heads + model.heads) * value_size) * self.item
+        key_heads, value_size, cp = model.num_kv_heads, model.value_dim or model.head_size, self.config.parallel.cp
+        widths = attention_widths(self.config)
+        # The output that has been traded back is a second copy.
+        kept: float = self.tokens * (sum(widths) + widths[-1] * (cp > 1)) * self.item
         if model.qk_norm != "none":
-            kept += self._norm(query_and_key)
+            kept += self._norm((model.heads + key_heads) * model.head_size)
         if model.kv_rank is not None:  # the latents, and the unrotated keys, which share a buffer with the values
             kept += self.normed(model.kv_rank + (model.q_rank or 0))
             kept += self.tokens * model.heads * (model.head_size - model.rotary_size) * self.item
@@ -70,7 +71,7 @@ class Activations:
         skips = self.fused and self.item == 2 and max(model.head_size, value_size) <= LARGEST_HEAD
         slides = (getattr(attention, "window", None) or data.seq_len) < data.seq_len
         if (data.document_mask or data.has_chats or slides or model.attention_sinks) and not skips:  # the dense mask
-            kept += self.tokens * data.seq_len * self.item * (model.heads if model.attention_sinks else 1)
+            kept += self.tokens * data.seq_len * self.item * (model.heads if model.attention_sinks else cp)
         # Where no fused attention kernel applies, PyTorch keeps the probabilities, in fp32.
         unfused = value_size != model.head_size if self.on_cpu else self.item == 4 and key_heads != model.heads
         return kept + unfused * self.tokens * model.heads * self.config.data.seq_len * 4

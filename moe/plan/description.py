@@ -1,8 +1,9 @@
 """What `moe plan` prints."""
 
+from moe.model.stages import pipeline_stages
 from moe.plan.fitting import advice
 from moe.plan.plan import Plan
-from moe.plan.text import describe_memory, describe_step, describe_traffic, labelled, size
+from moe.plan.text import describe_blocks, describe_memory, describe_step, describe_traffic, labelled, size
 
 H100_TFLOPS = 989
 
@@ -20,6 +21,10 @@ def describe(plan: Plan, available: float, source: str, mfu: float) -> str:
         "Time": _describe_time(plan, mfu),
         "Checkpoint": _describe_checkpoint(plan),
     }
+    if config.parallel.pp > 1:
+        sizes = ",".join(str(len(part)) for part in pipeline_stages(config, plan.decoder))
+        facts["Pipeline"] = f"stages of [{sizes}] blocks; a rank waits for {plan.bubble:.0%} of a step (the bubble)"
+        facts["Fullest"] = f"the ranks with {describe_blocks(plan.fullest.decoder.parts)}, which the tables are of"
     if plan.dispatch_bytes:
         facts["Dispatch"] = f"{size(plan.dispatch_bytes)} per step on the way to the experts, over all ranks"
     verdict = "Fits" if plan.fits(available) else "May not fit" if total <= available else "Does not fit"

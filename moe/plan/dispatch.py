@@ -1,6 +1,7 @@
-"""How many rows expert parallelism moves, if the router spreads tokens evenly and at random."""
+"""How much of a micro-batch moves among the ranks, if the router spreads tokens evenly and at random."""
 
 import functools
+import math
 from dataclasses import asdict
 from typing import Any
 
@@ -16,11 +17,14 @@ _SAMPLES = 2048
 
 
 def micro_tokens(config: Config) -> int:
-    return config.micro_batch * config.data.seq_len
+    return config.micro_batch * config.own_length
 
 
-def micro_batches(config: Config) -> int:
-    return config.data.global_batch // config.trainer.world_size // config.micro_batch
+def attention_widths(config: Config) -> tuple[int, int, int, int]:
+    """Of a token's query, key, value and output, with the heads that context parallelism repeats."""
+    model = config.model
+    key_heads, value_size = math.lcm(model.num_kv_heads, config.parallel.cp), model.value_dim or model.head_size
+    return model.heads * model.head_size, key_heads * model.head_size, key_heads * value_size, model.heads * value_size
 
 
 def rows_per_peer(config: Config) -> float:

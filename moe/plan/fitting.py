@@ -55,6 +55,7 @@ def advice(plan: Plan) -> str:
         if total < _WORTHWHILE * plan.memory.total
     ]
     more = "the weights and their optimizer need more devices (trainer.devices, trainer.num_nodes) or a smaller model."
+    more += " `moe plan --search` tries other layouts." * (plan.config.trainer.world_size > 1)
     return "\n".join(
         ["Each of these lowers the estimate, to:", *lines, f"Beyond that, {more}"] if lines else [more.capitalize()]
     )

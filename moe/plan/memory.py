@@ -3,14 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from moe.config.schema import Config
+from moe.model.block import Block
 from moe.model.decoder import Decoder
 from moe.model.loss import CHUNK_LOGITS
 from moe.plan.activations import Activations
-from moe.plan.dispatch import micro_batches
 from moe.plan.shards import Unit
+from moe.plan.stages import most_waiting, neighbours
 from moe.training.optim.muon import batch_size
 from moe.training.precision import MixedPrecision
 
@@ -25,8 +26,8 @@ class Memory(NamedTuple):
         return sum(self.parts.values())
 
 
-def peak_memory(config: Config, decoder: Decoder, units: Sequence[Unit]) -> Memory:
-    """Of tensors, as `torch.cuda.max_memory_allocated` counts. `config` has no `auto` left; `decoder` may be meta."""
+def peak_memory(config: Config, place: int, decoder: Decoder, units: Sequence[Unit]) -> Memory:
+    """Of tensors, as `torch.cuda.max_memory_allocated` counts. `decoder` is what that place in the pipeline holds."""
     saved, state, blocks = Activations(config), _state(config, units), decoder.blocks()
     passing = (_sharded if config.layout.sharded else _unsharded)(config, decoder, units, state, saved)
 
@@ -39,22 +40,19 @@ def peak_memory(config: Config, decoder: Decoder, units: Sequence[Unit]) -> Memo
             "activations": activations,
             "logits": logits,
             "workspace": work,
+            # PyTorch's schedules keep room for every message of a step.
+            "pipeline buffers": config.micro_batches * len(neighbours(config, decoder)) * saved.stream,
         }
         return Memory(name, parts, state.weights + state.copies + state.gradients + state.optimizer)
 
-    kept = sum(map(saved.kept, blocks)) + config.model.mtp_depth * saved.mtp_join()
-    head = saved.item * decoder.lm_head.weight.numel() * decoder.lm_head.weight.requires_grad
+    by_stage = [sum(saved.kept(cast(Block, decoder.layers[index])) for index in part) for part in decoder.parts]
+    by_stage[-1] += sum(saved.kept(block) + saved.mtp_join() for block in blocks[len(blocks) - len(decoder.mtp) :])
+    kept, has_head = most_waiting(config, place, by_stage), decoder.lm_head is not None
+    head = has_head and saved.item * decoder.lm_head.weight.numel() * decoder.lm_head.weight.requires_grad
     # A matrix that is used again keeps the head's gradient waiting.
     work = passing.in_flight + head * bool(config.model.tie_embeddings or config.model.mtp_depth)
     last, first = blocks[-1], next((block for block in blocks if block.is_sparse), blocks[0])
     moments = [
-        moment(
-            "the backward pass of the loss",
-            passing.gradients,
-            passing.for_head,
-            kept + saved.normed(config.model.hidden),
-            *_loss(config, decoder, saved, head),
-        ),
         moment(
             "the backward pass of the last block",
             passing.gradients,
@@ -73,6 +71,9 @@ def peak_memory(config: Config, decoder: Decoder, units: Sequence[Unit]) -> Memo
         ),
         moment("the optimizer's step", state.gradients, 0, 0, 0, state.workspace),
     ]
+    if has_head:
+        ends = kept + saved.normed(config.model.hidden), *_loss(config, decoder, saved, head)
+        moments.insert(0, moment("the backward pass of the loss", passing.gradients, passing.for_head, *ends))
     return max(moments, key=lambda each: each.total)
 
 
@@ -126,7 +127,7 @@ def _unsharded(config: Config, decoder: Decoder, units: Sequence[Unit], state: _
 
 
 def _sharded(config: Config, decoder: Decoder, units: Sequence[Unit], state: _State, saved: Activations) -> _Passing:
-    parallel, accumulates = config.parallel, micro_batches(config) > 1
+    parallel, accumulates = config.parallel, config.micro_batches > 1
     by_module = {unit.module: unit for unit in units}
     blocks = [[by_module[each] for each in block.modules() if each in by_module] for block in decoder.blocks()]
 

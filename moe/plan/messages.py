@@ -1,23 +1,27 @@
-"""The collectives of one step, as the first rank takes part in them. Those of a few statistics are left out."""
+"""The collectives of one step, as the first rank of a stage takes part in them. Those of statistics are left out."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 
 from moe.config.schema import Config
-from moe.plan.dispatch import micro_batches, rows_per_peer
+from moe.model.decoder import Decoder
+from moe.plan.dispatch import attention_widths, micro_tokens, rows_per_peer
 from moe.plan.shards import Unit
+from moe.plan.stages import neighbours
 from moe.plan.traffic import Traffic
 from moe.training.precision import DTYPES
 
 _SIZES = 16  # bytes with which `all_to_all` tells a peer what will come
 
 
-def step_traffic(config: Config, units: Sequence[Unit]) -> Traffic:
+def step_traffic(config: Config, place: int, decoder: Decoder, units: Sequence[Unit]) -> Traffic:
     traffic = Traffic(config.trainer.devices)
     for unit in units:
         _add_weights(traffic, config, unit)
     _add_tokens(traffic, config, layers=sum(unit.is_experts for unit in units))
+    _add_heads(traffic, config, len(decoder.blocks()))
+    _add_messages(traffic, config, place, decoder, units)
     _add_muon(traffic, config, units)
     return traffic
 
@@ -26,11 +30,11 @@ def counting_passes(config: Config) -> int:
     """The forward passes that a step makes only to count the slots of its later micro-batches."""
     balance = config.balance
     counts = config.model.moe_layers and balance.needs_global_counts and balance.global_counts == "exact"
-    return micro_batches(config) - 1 if counts else 0
+    return config.micro_batches - 1 if counts else 0
 
 
 def _add_weights(traffic: Traffic, config: Config, unit: Unit) -> None:
-    parallel, layout, count = config.parallel, config.layout, micro_batches(config)
+    parallel, layout, count = config.parallel, config.layout, config.micro_batches
     if unit.parameters:
         gathers = 1 if parallel.keeps_weights else 2 * count + counting_passes(config)
         traffic.add_ring("all_gather", unit.ranks, unit.gathered_bytes, gathers)
@@ -44,7 +48,7 @@ def _add_weights(traffic: Traffic, config: Config, unit: Unit) -> None:
 
 def _add_tokens(traffic: Traffic, config: Config, layers: int) -> None:
     """A pass sends hidden states and their slots, and gets hidden states back. Backward does the reverse."""
-    ranks, backward = range(config.layout.ep), layers * micro_batches(config)
+    ranks, backward = range(config.layout.ep), layers * config.micro_batches
     again = backward * config.model.recomputes("mlp")
     forward = backward + again + layers * counting_passes(config)
     hidden = rows_per_peer(config) * config.model.hidden * DTYPES[config.trainer.precision].itemsize
@@ -58,6 +62,26 @@ def _add_tokens(traffic: Traffic, config: Config, layers: int) -> None:
     sizes = 0 if config.moe.pad_to_capacity else forward
     for size, times in ((hidden, 2 * (forward + backward)), (slots, forward + backward), (_SIZES, sizes)):
         traffic.add_all_to_all(ranks, [size] * len(ranks), times)
+
+
+def _add_heads(traffic: Traffic, config: Config, blocks: int) -> None:
+    """Context parallelism trades each of attention's inputs and its output, forward and backward."""
+    cp, item = config.parallel.cp, DTYPES[config.trainer.precision].itemsize
+    passes = config.micro_batches * (2 + config.model.recomputes("attention")) + counting_passes(config)
+    for width in attention_widths(config):
+        traffic.add_all_to_all(range(cp), [micro_tokens(config) * width * item / cp] * cp, blocks * passes)
+
+
+def _add_messages(traffic: Traffic, config: Config, place: int, decoder: Decoder, units: Sequence[Unit]) -> None:
+    """A stage sends hidden states on and their gradient back. The two holders of an embedding sum its gradient."""
+    pp, apart = config.parallel.pp, config.trainer.world_size // config.parallel.pp
+    hidden = micro_tokens(config) * config.model.hidden * DTYPES[config.trainer.precision].itemsize
+    for side in neighbours(config, decoder):
+        passes = config.micro_batches + counting_passes(config) * (side > 0)
+        traffic.add_send(place * apart, (place + side) % pp * apart, hidden, passes)
+    for each in (each for unit in units for each in unit.parameters if pp > 1 and config.model.embeds_twice):
+        if each.described.role == "embedding" and each.trains:
+            traffic.add_send(place * apart, (pp - 1 - place) * apart, 4 * each.size)
 
 
 def _add_muon(traffic: Traffic, config: Config, units: Sequence[Unit]) -> None:

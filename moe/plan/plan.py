@@ -1,5 +1,6 @@
 """A run's plan: its size, memory, arithmetic, traffic and checkpoints, and whether it fits."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from moe.plan.dispatch import rows_per_peer
 from moe.plan.memory import Memory, peak_memory
 from moe.plan.messages import step_traffic
 from moe.plan.shards import Unit, units_of
+from moe.plan.stages import bubble, held_by_each
 from moe.plan.text import GIB
 from moe.plan.traffic import Traffic
 from moe.training.building import outline_decoder
@@ -34,12 +36,28 @@ class Checkpoint(NamedTuple):
     staged: int  # in one rank's host memory, from which it is written in the background
 
 
+class Place(NamedTuple):
+    """The first of the ranks that hold the same blocks."""
+
+    number: int  # in the pipeline
+    decoder: Decoder
+    units: Sequence[Unit]
+    memory: Memory
+
+
 @dataclass(frozen=True)
 class Plan:
     config: Config  # with no `auto` left
-    decoder: Decoder  # on the meta device
-    units: Sequence[Unit]
-    memory: Memory
+    decoder: Decoder  # whole, and on the meta device
+    places: Sequence[Place]
+
+    @property
+    def fullest(self) -> Place:
+        return max(self.places, key=lambda place: place.memory.total)
+
+    @property
+    def memory(self) -> Memory:
+        return self.fullest.memory
 
     def fits(self, available: float) -> bool:
         return self.memory.total <= _USABLE * available
@@ -62,25 +80,34 @@ class Plan:
     def dispatch_bytes(self) -> float:
         """What `perf/dispatch_bytes` logs."""
         config = self.config
-        passes = config.data.global_batch // config.micro_batch * len(config.model.moe_layers)
+        passes = config.data.global_batch // config.micro_batch * config.layout.cp * len(config.model.moe_layers)
         rows = passes * (config.layout.ep - 1) * rows_per_peer(config)
         return rows * config.model.hidden * DTYPES[config.trainer.precision].itemsize
 
     @property
     def traffic(self) -> Traffic:
-        return step_traffic(self.config, self.units)
+        """Of the fullest rank."""
+        place = self.fullest
+        return step_traffic(self.config, place.number, place.decoder, place.units)
+
+    @property
+    def bubble(self) -> float:
+        return bubble(self.config, self.decoder)
 
     @property
     def checkpoint(self) -> Checkpoint:
         """Of the parameters and their moments. A LoRA run names the base that it started from, and saves none of it."""
-        config, on_disk, staged = self.config, 0, 0
+        config, whole, staged = self.config, {}, Counter[int]()
         has_base = config.lora.rank is not None and config.init_from is not None
         left_out = base_names(self.decoder, config.lora) if has_base else set()
-        for each in (each for unit in self.units for each in unit.parameters if each.described.name not in left_out):
-            parameter = each.described.parameter
-            item = parameter.itemsize + 4 * each.moments * (config.trainer.checkpoint == "full")
-            on_disk, staged = on_disk + item * parameter.numel(), staged + item * each.size
-        return Checkpoint(on_disk, staged)
+        held = ((place.number, each) for place in self.places for unit in place.units for each in unit.parameters)
+        for number, each in held:
+            if (name := each.described.name) not in left_out:
+                parameter = each.described.parameter
+                item = parameter.itemsize + 4 * each.moments * (config.trainer.checkpoint == "full")
+                whole[name] = item * parameter.numel()  # once, though two places may hold the embedding
+                staged[number] += item * each.size
+        return Checkpoint(sum(whole.values()), max(staged.values()))
 
 
 def make_plan(config: Config, vocab_size: int, available: float = _DEFAULT_MEMORY) -> Plan:
@@ -91,13 +118,17 @@ def make_plan(config: Config, vocab_size: int, available: float = _DEFAULT_MEMOR
 
 def plan_for(config: Config, decoder: Decoder, available: float) -> Plan:
     """Decides `parallel.keep_unsharded=auto`, the only `auto` that `config` may have. Any layout shares a `decoder`."""
-    asked = config.parallel.keep_unsharded
+    asked, held = config.parallel.keep_unsharded, held_by_each(config, decoder)
     for keep in [asked] if asked != "auto" else ["all", "weights", "none"] if config.layout.sharded else ["none"]:
         chosen = replace(config, parallel=replace(config.parallel, keep_unsharded=keep))
-        units = units_of(chosen, decoder)
-        if (plan := Plan(chosen, decoder, units, peak_memory(chosen, decoder, units))).fits(available):
+        if (plan := Plan(chosen, decoder, [_place(chosen, *each) for each in enumerate(held)])).fits(available):
             break
     return plan
+
+
+def _place(config: Config, number: int, decoder: Decoder) -> Place:
+    units = units_of(config, decoder)
+    return Place(number, decoder, units, peak_memory(config, number, decoder, units))
 
 
 def default_memory(config: Config) -> tuple[float, str]:

@@ -1,7 +1,9 @@
 """Sizes and tables, as `moe plan` and `moe rehearse` print them."""
 
+from collections.abc import Sequence
+
 from moe.config.schema import Config
-from moe.plan.dispatch import micro_batches, micro_tokens
+from moe.plan.dispatch import micro_tokens
 from moe.plan.memory import Memory
 from moe.plan.traffic import KINDS, Traffic
 
@@ -25,8 +27,12 @@ def describe_step(config: Config) -> dict[str, str]:
         + f", keep_unsharded={config.parallel.keep_unsharded}" * config.layout.sharded,
         "Compute": f"{trainer.precision}, backend={config.backend.name}, optim={config.optim.name}",
         "Batch": f"{data.global_batch * data.seq_len:,} tokens per step; each rank accumulates "
-        f"{micro_batches(config)} micro-batch(es) of {micro_tokens(config):,}",
+        f"{config.micro_batches} micro-batch(es) of {micro_tokens(config):,}",
     }
+
+
+def describe_blocks(parts: Sequence[range]) -> str:
+    return "block(s) " + ", ".join(f"{part[0]} to {part[-1]}" if len(part) > 1 else f"{part[0]}" for part in parts)
 
 
 def describe_memory(memory: Memory) -> str:

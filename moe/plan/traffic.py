@@ -1,10 +1,10 @@
-"""The bytes that the first rank's collectives send, and how many of them leave its node."""
+"""The bytes that one rank's collectives send, and how many of them leave its node."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send")
 
 
 @dataclass
@@ -28,8 +28,15 @@ class Traffic:
 
     def add_all_to_all(self, group: Sequence[int], to_each: Sequence[float], times: int = 1) -> None:
         for rank, size in zip(group[1:], to_each[1:], strict=True):
-            (self.within if rank < self.ranks_per_node else self.between)["all_to_all"] += times * size
+            self._path(group[0], rank)["all_to_all"] += times * size
         self.calls["all_to_all"] += times * (len(group) > 1)
+
+    def add_send(self, sender: int, receiver: int, size: float, times: int = 1) -> None:
+        self._path(sender, receiver)["send"] += times * size
+        self.calls["send"] += times
+
+    def _path(self, sender: int, receiver: int) -> dict[str, float]:
+        return self.within if sender // self.ranks_per_node == receiver // self.ranks_per_node else self.between
 
     def sent(self, kind: str) -> float:
         return self.within[kind] + self.between[kind]

@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe.errors import require_choice
 from moe.routing.balance import aux_loss_sum
+
+
+def among_layers(own: Tensor, before: int, layers: int) -> Tensor:
+    """[some layers, ...] -> [layers, ...]"""
+    return own if len(own) == layers else F.pad(own, (*[0, 0] * (own.ndim - 1), before, layers - before - len(own)))
 
 
 class RoutingStats(NamedTuple):
@@ -32,6 +38,10 @@ class RoutingStats(NamedTuple):
         by_slot, by_row = tokens.new_zeros(0, *tokens.shape, k), tokens.new_zeros(0, len(tokens))
         counts, sums = tokens.new_zeros(0, len(tokens), experts), by_row.float()
         return RoutingStats(by_slot, by_slot.bool(), counts, counts.float(), sums, sums, by_row, tokens.new_zeros(0))
+
+    def among(self, before: int, layers: int) -> "RoutingStats":
+        """Of stacked ones that follow `before` of a model's `layers`. The other layers get zeros."""
+        return RoutingStats(*(among_layers(field, before, layers) for field in self))
 
     def updated(self, **fields: Tensor) -> "RoutingStats":
         """`_replace`, whose result torch 2.11 cannot return from a compiled graph."""

@@ -1,4 +1,4 @@
-"""The one order in which a model is built: on the meta device, transformed, sharded, then initialised or loaded."""
+"""The one order in which a model is built: on the meta device, transformed, divided, then initialised or loaded."""
 
 import warnings
 
@@ -10,7 +10,9 @@ from moe.model.decoder import Decoder
 from moe.model.initialization import initialize, initialize_adapters
 from moe.model.lora.adapters import add_adapters, base_names
 from moe.model.roles import described_parameters
+from moe.model.stages import pipeline_stages
 from moe.model.weights import WeightSource, load_weights
+from moe.parallel.context import divide_sequences
 from moe.parallel.meshes import Meshes
 from moe.parallel.sharding import shard_decoder
 from moe.training.precision import MixedPrecision
@@ -32,6 +34,12 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
         any(parameter.requires_grad for parameter in decoder.parameters()),
         f"optim.freeze={config.optim.freeze} leaves nothing to train. Remove a role.",
     )
+    for part in pipeline_stages(config, decoder) if config.parallel.pp > 1 else ():
+        require(
+            any(parameter.requires_grad for index in part for parameter in decoder.layers[index].parameters()),
+            f"parallel.pp={config.parallel.pp} needs something to train in the blocks of every stage, and blocks "
+            f"{part.start} to {part.stop - 1} are all frozen. Set parallel.pp=1, or change parallel.pp_layers.",
+        )
     return decoder
 
 
@@ -40,6 +48,10 @@ def materialize(
 ) -> MixedPrecision:
     """Gives an outline its memory and its first weights."""
     precision = MixedPrecision(config)
+    if meshes is not None and (ranks := meshes.groups.pipeline) is not None:
+        decoder.keep(pipeline_stages(config, decoder)[ranks.rank() :: ranks.size()])
+    if meshes is not None and meshes.groups.sequence is not None:
+        divide_sequences(decoder, meshes.groups.sequence)
     if config.model.compile:
         for block in decoder.blocks():
             block.compile()  # in place, so that parameter names stay

@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.pytorch.loops import _TrainingEpochLoop
-from torch.distributed import DeviceMesh, distributed_c10d
+from torch.distributed import ProcessGroup, distributed_c10d
 
 
 class StepCallback(Callback):
@@ -36,10 +36,9 @@ def install_step_loop(trainer: Trainer, done: int) -> None:
     loop._batches_that_stepped = done
 
 
-def set_timeout(mesh: DeviceMesh, timeout: timedelta) -> None:
+def set_timeout(group: ProcessGroup, timeout: timedelta) -> None:
     """A mesh's groups do not take the timeout of the group that they are made from."""
-    for group in mesh.get_all_groups():
-        distributed_c10d._set_pg_timeout(timeout, group)
+    distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def callbacks_of(trainer: Any) -> list[Callback]:

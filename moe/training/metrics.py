@@ -48,7 +48,7 @@ def describe_validation(
     )
 
 
-def describe_step(config: Config, decoder: Decoder, step: int, totals: StepTotals) -> dict[str, float]:
+def describe_step(config: Config, biases: Tensor, step: int, totals: StepTotals) -> dict[str, float]:
     balance, device = config.balance, totals.counts.device
     metrics = {f"schedule/{name}": balance.strength(name, step) for name in balance.schedule}
     if device.type == "cuda":
@@ -59,7 +59,7 @@ def describe_step(config: Config, decoder: Decoder, step: int, totals: StepTotal
         metrics["moe/dropped_share"] = (totals.dropped / totals.counts.sum()).item()
     if config.layout.ep > 1:
         metrics["perf/dispatch_bytes"] = totals.bytes_sent.item()
-    return metrics | routing_metrics(totals, decoder.selection_biases().cpu(), config.model.moe_layers)
+    return metrics | routing_metrics(totals, biases.cpu(), config.model.moe_layers)
 
 
 def routing_metrics(totals: StepTotals, biases: Tensor, layers: Sequence[int]) -> dict[str, float]:
@@ -87,9 +87,9 @@ def of_layer(name: str, layer: int) -> str:
 class Speedometer:
     """Counts the time of training alone, without validating and saving."""
 
-    def __init__(self, config: Config, decoder: Decoder, device: torch.device) -> None:
+    def __init__(self, config: Config, outline: Decoder, device: torch.device) -> None:
         self._step_tokens = config.data.global_batch * config.data.seq_len
-        self._peak = peak_tokens_per_second(config, decoder, device)
+        self._peak = peak_tokens_per_second(config, outline, device)
         self._steps, self._seconds = 0, 0.0  # since the last reading
         self._started: float | None = None
 

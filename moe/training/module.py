@@ -8,10 +8,10 @@ from torch import Tensor
 
 from moe.config.schema import Config
 from moe.data.stream import Batch, TokenStream
-from moe.internals import copy_each
 from moe.model.decoder import DecoderOutput
 from moe.model.weights import WeightSource
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
+from moe.parallel.meshes import ALONE
 from moe.runs.expert_load import ExpertLoad
 from moe.training.building import materialize, outline_decoder
 from moe.training.callbacks.stopper import Stop
@@ -21,9 +21,11 @@ from moe.training.optim.build import build_optimizer
 from moe.training.optim.learning_rate import LearningRate
 from moe.training.scoring import Scorer
 from moe.training.step.bias import BiasUpdate
+from moe.training.step.build import build_runner
 from moe.training.step.divergence import DivergenceGuard, require_finite
 from moe.training.step.objective import Objective
-from moe.training.step.runners import EagerStep, build_runner
+from moe.training.step.pipeline import Pipeline
+from moe.training.step.runners import EagerStep
 from moe.training.step.terms import terms_of
 
 
@@ -51,11 +53,15 @@ class LanguageModel(LightningModule):
         self.load: ExpertLoad | None = None  # on the validation text, if it validates
 
     def configure_model(self) -> None:
-        if self.decoder.norm.weight.is_meta:
-            strategy = self.trainer.strategy
-            meshes = getattr(strategy, "meshes", None)
-            self.precision = materialize(self.decoder, self.config, strategy.root_device, meshes, self._weights)
-            torch.manual_seed(self.config.seed + self.global_rank)
+        if not next(self.decoder.parameters()).is_meta:
+            return
+        device, meshes = self.trainer.strategy.root_device, getattr(self.trainer.strategy, "meshes", None)
+        self.speedometer = Speedometer(self.config, self.decoder, device)  # while it still has all its blocks
+        self.precision = materialize(self.decoder, self.config, device, meshes, self._weights)
+        self.groups = ALONE if meshes is None else meshes.groups
+        ranks = self.groups.pipeline
+        self._pipeline = None if ranks is None else Pipeline(self.config, self.decoder, ranks, device)
+        torch.manual_seed(self.config.seed + self.global_rank)
 
     def configure_optimizers(self) -> Any:
         optimizer = build_optimizer(self.decoder, self.config.optim, self.precision)
@@ -63,15 +69,14 @@ class LanguageModel(LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": self._scheduler, "interval": "step"}}
 
     def configure_objective(self, kind: type[Objective] = Objective) -> Objective:
-        terms = terms_of(self.config, self.decoder.kernels)
-        return kind(terms, self.config.balance, self, self.manual_backward, self.device, self._bias_update)
+        terms = terms_of(self.config, self.decoder, self.groups)
+        return kind(terms, self.config.balance, self, self.manual_backward, self.device, self.biases, self.groups)
 
     def on_fit_start(self) -> None:
-        self._bias_update = BiasUpdate(self.decoder, self.config)
+        self.biases = BiasUpdate(self.decoder, self.config, self.groups)
         self.objective = self.configure_objective()
-        self.runner = build_runner(self.config, self.decoder, self.device)
+        self.runner = build_runner(self.config, self.decoder, self.device, self._pipeline)
         self.guard = DivergenceGuard(self.device)
-        self.speedometer = Speedometer(self.config, self.decoder, self.device)
 
     def teardown(self, stage: str) -> None:
         """Frees the device's memory that Lightning does not know of."""
@@ -81,7 +86,9 @@ class LanguageModel(LightningModule):
     def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
         places = {"positions": batch.positions, "documents": batch.documents}
         with self.precision.installed():
-            return self.decoder(batch.inputs, batch.mask, **places, with_routing=with_routing, **options)
+            return (self._pipeline or self.decoder)(
+                batch.inputs, batch.mask, **places, with_routing=with_routing, **options
+            )
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         step = self.global_step + 1
@@ -91,13 +98,11 @@ class LanguageModel(LightningModule):
         with self.precision.installed():  # backward too, which may recompute
             self._totals = self.runner(self.objective, step, batch.split(self.config.micro_batch))
         self._scalars = {f"train/{name}": value.mean() for name, value in self._totals.terms.items()}
-        self._scalars["train/grad_norm"] = norm = gradient_norm(self.decoder.parameters())
-        biases = [layer.router.selection_bias for layer in self.decoder.moe_layers()]
-        moved = self._bias_update.moved(step, self._totals.counts)
+        self._scalars["train/grad_norm"] = norm = gradient_norm(self.decoder.distinct_parameters())
+        moved = self.biases.moved(step, self._totals.counts)
         self.guard.watch(step, self._scalars | {"the selection bias": moved.sum()})
         self._update_weights(norm)
-        if biases:
-            copy_each(biases, torch.where(self.guard.tripped, self.decoder.selection_biases(), moved).unbind())
+        self.biases.apply(moved, skip=self.guard.tripped)
         self.trainer.callback_metrics.update(self._scalars)  # `self.log` would cost a small model a sixth of its step
         return {"loss": self._scalars["train/loss"]}
 
@@ -127,7 +132,8 @@ class LanguageModel(LightningModule):
             self.metrics = {name: value.item() for name, value in self._scalars.items()}
             self.metrics["train/lr"] = self.learning_rate(step)
             self.metrics |= describe_tokens(self._stream.consumed(step))
-            self.metrics |= describe_step(self.config, self.decoder, step, self._totals) | self.speedometer.read()
+            self.metrics |= describe_step(self.config, self.biases.current(), step, self._totals)
+            self.metrics |= self.speedometer.read()
             health = {name: torch.tensor(value) for name, value in self.metrics.items() if name.startswith("moe/")}
             self.trainer.callback_metrics.update(health)
 

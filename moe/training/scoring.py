@@ -40,7 +40,11 @@ class Scorer:
         """Returns each token's loss [B, S]. It does not wait for the device."""
         counted, sources = batch.counted, batch.sources
         assert counted is not None and sources is not None
-        losses, counts = cross_entropies(output.logits, batch.targets, counted, self._kernels), output.stats.counts
+        if output.hidden is None:
+            losses = cross_entropies(output.logits, batch.targets, counted, self._kernels)
+        else:  # a later stage of the pipeline scores these tokens
+            losses, counted = torch.zeros_like(counted, dtype=torch.float32), torch.zeros_like(counted)
+        counts = output.stats.counts
         by_row = losses.to(self._wide).sum(1), counted.sum(1), (self._bytes[batch.targets] * counted).sum(1)
         belongs = self._sources[:, None] == sources  # adding floats by index has no fixed order on a GPU
         parts = [torch.where(belongs, each, 0).sum(1) for each in by_row]

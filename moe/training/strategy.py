@@ -45,7 +45,7 @@ class _Trainer(Trainer):
 
 
 class ShardedStrategy(ModelParallelStrategy):
-    """Every rank is data-parallel; `meshes` says how they share the weights. The launcher has started the processes."""
+    """To Lightning every rank is data-parallel; `meshes` says what they share. Our launcher has started them."""
 
     meshes: Meshes
 
@@ -61,9 +61,8 @@ class ShardedStrategy(ModelParallelStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         self.meshes = build_meshes(self.layout, self.root_device.type)
-        for mesh in (self.meshes.dense, self.meshes.expert_fsdp, self.meshes.ep):
-            if mesh is not None:
-                set_timeout(mesh, self.collectives_timeout)
+        for group in self.meshes.process_groups():
+            set_timeout(group, self.collectives_timeout)
 
     def barrier(self, name: str | None = None) -> None:
         """On the host, where no timeout hurries a rank that is still reading its weights."""

@@ -1,18 +1,17 @@
 """Recording one optimizer step of the real trainer: its losses, raw gradients, update and routing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from moe.config.schema import Config
 from moe.data.stream import Batch, TokenStream
 from moe.data.tokenizer import BYTE_VOCABULARY
 from moe.model.decoder import DecoderOutput, Replay
-from moe.model.roles import described_parameters
+from moe.model.roles import Described, described_parameters
 from moe.parallel.collectives import gather_from_ranks, rank
 from moe.parallel.dtensor import shard_offsets, to_local
 from moe.routing.capacity import expert_capacity, over_capacity
@@ -27,6 +26,7 @@ from moe.verify.corpus import random_corpus
 BySequence = dict[tuple[int, ...], Tensor]  # a sequence's tokens -> [L, S, K]
 _EMBEDDING_GAIN = 8
 _ADAPTER_GAIN = 0.2  # an adapter then adds about half as much as its matrix has
+_RECORDED = ("inputs", "expert_ids", "dropped")
 _TIMINGS = ("perf/tokens_per_s", "perf/mfu")
 
 
@@ -63,46 +63,53 @@ def trace_step(config: Config, follow: Trace | None = None) -> Trace:
 class _RecordingObjective(Objective):
     """Passes each micro-batch's routing out beside its sums, which is the only way out of a CUDA graph."""
 
-    trace: Trace
+    passes: list[dict[str, Tensor]]
 
     def statistics(self, output: DecoderOutput, batch: Batch) -> Sums:
-        routing = {"inputs": batch.inputs, "expert_ids": output.stats.expert_ids, "dropped": output.stats.dropped}
-        return super().statistics(output, batch) | {f"trace/{name}": tensor for name, tensor in routing.items()}
+        routing = zip(_RECORDED, (batch.inputs, output.stats.expert_ids, output.stats.dropped), strict=True)
+        return super().statistics(output, batch) | {f"trace/{name}": tensor for name, tensor in routing}
 
     def totals(self, parts: Sequence[Sums]) -> StepTotals:
-        for part in parts:
-            sequences = _sequences(part.pop("trace/inputs"))
-            for name, record in (("expert_ids", self.trace.choices), ("dropped", self.trace.drops)):
-                record.update(zip(sequences, part.pop(f"trace/{name}").cpu().unbind(1), strict=True))
+        self.passes = [{name: part.pop(f"trace/{name}").cpu() for name in _RECORDED} for part in parts]
         return super().totals(parts)
+
+    def by_sequence(self, name: str, cp: int) -> BySequence:
+        """Over all ranks: every `cp` have a part of each sequence, and a pipeline's stages have some layers each."""
+        by_rank, record = gather_from_ranks(self.passes), BySequence()
+        for first in range(0, len(by_rank), cp):
+            for pieces in zip(*by_rank[first : first + cp], strict=True):
+                inputs, whole = (
+                    torch.cat([each[key] for each in pieces], axis) for key, axis in (("inputs", 1), (name, 2))
+                )
+                for sequence, layers in zip(_sequences(inputs), whole.unbind(1), strict=True):
+                    record[sequence] = record[sequence] + layers if sequence in record else layers
+        return record
 
 
 class TracedModel(LanguageModel):
     def __init__(self, config: Config, follow: Trace | None) -> None:
         super().__init__(config, BYTE_VOCABULARY)
-        self.trace, self._leader = Trace(), follow
+        self._outline = list(described_parameters(self.decoder))  # of which a pipeline leaves this rank some
+        self.trace, self._leader = Trace(roles={each.name: each.role for each in self._outline}), follow
         self._slots, self._rerouted = 0, 0
 
     def configure_objective(self, kind: type[Objective] = _RecordingObjective) -> Objective:
-        objective: Any = super().configure_objective(kind)
-        objective.trace = self.trace
-        return objective
+        return super().configure_objective(kind)
 
     def on_train_start(self) -> None:
         generator, rate = torch.Generator().manual_seed(0), self.config.balance.bias_rate
-        for layer in self.decoder.moe_layers():
-            bias = layer.router.selection_bias
-            if rate:  # as if some ten steps had moved it, though never so far that it alone would choose
-                bias.copy_(min(10 * rate, 0.05) * torch.randn(len(bias), generator=generator))
+        if rate and self.config.model.moe_layers:
+            # As if some ten steps had moved them, though never so far that they alone would choose.
+            noise = torch.stack([torch.randn(len(each), generator=generator) for each in self._biases()])
+            self.biases.apply(min(10 * rate, 0.05) * noise.to(self.device), skip=self.guard.tripped)
         # Tokens that stay distinct. Otherwise deeper layers see nearly one vector, and the gradients of their queries
         # and keys are small differences of large numbers, which show bf16's rounding and no fault.
         with torch.no_grad():
-            self.decoder.embed_tokens.weight.mul_(_EMBEDDING_GAIN)
-            for each in described_parameters(self.decoder):
-                if each.factor == "b":  # at its first value, 0, no gradient would reach the other factor
-                    shard, shape = to_local(each.parameter), each.parameter.shape
-                    whole = torch.randn(shape, generator=generator) * _ADAPTER_GAIN / shape[-1] ** 0.5
-                    shard.copy_(whole[_place(shard_offsets(each.parameter), shard)] / self.config.lora.scale)
+            if self.decoder.embed_tokens is not None:
+                self.decoder.embed_tokens.weight.mul_(_EMBEDDING_GAIN)
+            # At an adapter's first B, 0, no gradient would reach its other factor.
+            for parameter, noise in self._noise([each for each in self._outline if each.factor == "b"], generator):
+                to_local(parameter).copy_(noise * _ADAPTER_GAIN / parameter.shape[-1] ** 0.5 / self.config.lora.scale)
         self._first_weights, self._first_biases = self._whole_weights(), self._biases()
 
     def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
@@ -130,13 +137,19 @@ class TracedModel(LanguageModel):
                 self._rerouted += int((dropped.flatten(0, 1) != own_drops).sum())
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        generator = torch.Generator().manual_seed(0)
-        for name, parameter, role, *_ in described_parameters(self.decoder):
-            self.trace.roles[name] = role
-            if parameter.grad is not None:
-                self.trace.gradients[name] = _gather_whole(parameter.grad)
-                whole = torch.randn(parameter.shape, generator=generator).bfloat16()  # exact in any sum's dtype
-                to_local(parameter.grad).copy_(whole[_place(shard_offsets(parameter), to_local(parameter))])
+        own = {name: each.grad for name, each in self.decoder.named_parameters() if each.grad is not None}
+        self.trace.gradients = _gather_whole(own)
+        trained = [each for each in self._outline if each.name in self.trace.gradients]
+        for parameter, noise in self._noise(trained, torch.Generator().manual_seed(0)):
+            to_local(parameter.grad).copy_(noise.bfloat16())  # exact in any sum's dtype
+
+    def _noise(self, wanted: Sequence[Described], generator: torch.Generator) -> Iterator[tuple[Any, Tensor]]:
+        """The parameters that this rank holds, each with its shard of a draw that no layout changes."""
+        held = dict(self.decoder.named_parameters())
+        for each in wanted:
+            whole = torch.randn(each.parameter.shape, generator=generator)
+            if (parameter := held.get(each.name)) is not None:
+                yield parameter, whole[_place(shard_offsets(parameter), to_local(parameter))]
 
     def on_train_batch_end(self, *_: Any) -> None:
         super().on_train_batch_end()
@@ -148,17 +161,15 @@ class TracedModel(LanguageModel):
             copies = self.precision.copies.items()
             trace.stale_copies = sum(not torch.equal(copy, master.to(copy.dtype)) for master, copy in copies)
         trace.rerouted = self._rerouted / max(self._slots, 1)
-        trace.choices, trace.drops = (
-            {sequence: value for part in gather_from_ranks(own) for sequence, value in part.items()}
-            for own in (trace.choices, trace.drops)
-        )
+        recorded = cast(_RecordingObjective, self.objective)
+        trace.choices, trace.drops = (recorded.by_sequence(name, self.config.parallel.cp) for name in _RECORDED[1:])
         self.trainer.should_stop = True
 
     def _whole_weights(self) -> dict[str, Tensor]:
-        return {name: _gather_whole(parameter) for name, parameter in self.decoder.named_parameters()}
+        return _gather_whole(dict(self.decoder.named_parameters()))
 
     def _biases(self) -> Tensor:
-        return self.decoder.selection_biases().cpu()
+        return self.biases.current().cpu()
 
 
 def _sequences(inputs: Tensor) -> list[tuple[int, ...]]:
@@ -169,14 +180,17 @@ def _place(offsets: Sequence[int], shard: Tensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offsets, shard.shape, strict=True))
 
 
-def _gather_whole(tensor: Tensor) -> Tensor:
-    """On the CPU. Every rank's shard is used, so copies that disagree show up as NaN."""
-    if not isinstance(tensor, DTensor):
-        return tensor.detach().to("cpu", torch.float32, copy=True)
-    whole, filled = torch.zeros(tensor.shape), torch.zeros(tensor.shape, dtype=torch.bool)
-    for offsets, shard in gather_from_ranks((shard_offsets(tensor), to_local(tensor).detach().cpu())):
-        place = _place(offsets, shard)
+def _gather_whole(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Those of all ranks, on the CPU. Every shard is used, so copies that disagree show up as NaN."""
+    own = [(name, each.shape, shard_offsets(each), to_local(each).detach().cpu()) for name, each in tensors.items()]
+    wholes, filled = dict[str, Tensor](), dict[str, Tensor]()
+    for name, shape, offsets, shard in (each for shards in gather_from_ranks(own) for each in shards):
+        if name not in wholes:
+            wholes[name], filled[name] = torch.zeros(shape), torch.zeros(shape, dtype=torch.bool)
         if shard.numel():
-            whole[place] = shard.masked_fill(filled[place] & (whole[place] != shard), torch.nan)
-            filled[place] = True
-    return whole
+            place = _place(offsets, shard)
+            wholes[name][place] = shard.float().masked_fill(
+                filled[name][place] & (wholes[name][place] != shard), torch.nan
+            )
+            filled[name][place] = True
+    return wholes

@@ -1,5 +1,6 @@
 """One small step of a user's routing, backend and layout, against one process in fp32 with the reference backend."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,21 +43,29 @@ def shrink(config: Config) -> Config:
     """Keeps the routing, the balance, the backend, the layout, the kind of block and the masks.
 
     Each rank has three micro-batches, since a CUDA graph runs the first, records the second and repeats for the third.
+    A pipeline or divided sequences may need more of them, more blocks or more heads.
     """
-    model, balance = config.model, config.balance
+    model, balance, parallel = config.model, config.balance, config.parallel
     dense = int(model.dense_layers > 0 or model.moe_every > 1)
-    sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": dense + 2, "moe_every": 1}
-    sizes["dense_layers"] = dense + 2 if model.dense_layers == model.layers else dense
+    layers, queries = max(dense + 2, parallel.stages), math.lcm(4, parallel.cp)
+    sequences = 2 * math.ceil(3 / parallel.pp) * parallel.pp * config.layout.data_ranks
+    sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": layers, "moe_every": 1}
+    sizes["dense_layers"] = layers if model.dense_layers == model.layers else dense
     if model.sliding_window:
         sizes |= {"sliding_window": 12, "sliding_layers": model.sliding_layers and [0]}
-    heads: dict[str, Any] = {"heads": 4, "kv_heads": 4 if model.num_kv_heads == model.heads else 2, "head_dim": 32}
+    heads: dict[str, Any] = {
+        "heads": queries,
+        "kv_heads": queries if model.num_kv_heads == model.heads else 2,
+        "head_dim": 32,
+    }
     heads["rotary_dim"] = 32 if model.rotary_size == model.head_size else 16
     if model.kv_rank is not None:
         heads |= {"kv_rank": 32, "q_rank": model.q_rank and 48, "value_dim": 16}
     return replace(
         config,
         model=replace(model, **sizes, **heads, vocab_size=None, dense_width=None, init_std=0.02),
-        data=replace(config.data, seq_len=32, micro_batch=2, global_batch=6 * config.trainer.world_size),
+        parallel=replace(parallel, pp_layers=None),
+        data=replace(config.data, seq_len=8 * queries, micro_batch=2, global_batch=sequences),
         # Faint coefficients, and a limit that no small model reaches, would hide a fault in what they govern.
         moe=replace(
             config.moe,
@@ -133,7 +142,7 @@ def compare(trace: Trace, reference: Trace, precision: str, bias_tolerance: floa
     findings += [
         Finding(f"gradient: {kind}", torch.tensor(each).max().item(), tolerance) for kind, each in errors.items()
     ]
-    updates = (torch.cat([update.flatten() for update in each.updates.values()]) for each in (trace, reference))
+    updates = (torch.cat([each.updates[name].flatten() for name in reference.updates]) for each in (trace, reference))
     findings.append(Finding("update of the weights", _relative_error(*updates), UPDATE_TOLERANCES[precision]))
     findings.append(Finding("stale bf16 copies", trace.stale_copies, 0))
     bias_error = _relative_error(trace.bias_updates, reference.bias_updates)

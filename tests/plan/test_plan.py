@@ -15,7 +15,7 @@ from moe.data.stream import Batch
 from moe.errors import UserError
 from moe.model.decoder import Decoder
 from moe.parallel.dtensor import to_local
-from moe.parallel.meshes import build_meshes
+from moe.parallel.meshes import ALONE, build_meshes
 from moe.plan import devices
 from moe.plan.dispatch import rows_per_peer
 from moe.plan.fitting import advice, fitted
@@ -24,8 +24,9 @@ from moe.plan.rehearsal.clones import among_clones
 from moe.plan.traffic import Traffic
 from moe.training.building import materialize, outline_decoder
 from moe.training.optim.build import build_optimizer
+from moe.training.step.build import build_runner
 from moe.training.step.objective import Objective
-from moe.training.step.runners import build_runner
+from moe.training.step.pipeline import Pipeline
 from moe.training.step.terms import terms_of
 from tests.support import SMALL, assert_close, train
 
@@ -59,13 +60,20 @@ def measure(config):
     held = sum(to_local(tensor).untyped_storage().nbytes() for tensor in (*model.parameters(), *moments))
 
     others = [*precision.copies.values(), *(each.grad for each in model.parameters() if each.grad is not None)]
-    terms, runner = terms_of(config, model.kernels), build_runner(config, model, torch.device("cpu"))
-    objective = Objective(terms, config.balance, lambda batch, *_: model(batch.inputs), torch.Tensor.backward, "cpu")
+    groups = meshes.groups if meshes else ALONE
 
-    shape = (config.data.global_batch // config.trainer.world_size, config.data.seq_len)
+    def forward(batch, *_, **options):
+        return model(batch.inputs, **options)
+
+    terms = terms_of(config, model, groups)
+    objective = Objective(terms, config.balance, forward, torch.Tensor.backward, "cpu", groups=groups)
+
+    shape = (config.micro_batches * config.micro_batch, config.own_length)
     tokens = torch.randint(config.model.vocab_size, shape)
     batches = Batch(tokens, tokens).split(config.micro_batch)
     with profile(profile_memory=True) as profiler:
+        cpu = torch.device("cpu")
+        runner = build_runner(config, model, cpu, groups.pipeline and Pipeline(config, model, groups.pipeline, cpu))
         with precision.installed():
             totals = runner(objective, 1, batches)
         optimizer.step()
@@ -111,6 +119,7 @@ def test_memory_is_within_5_percent_of_the_measured_peak(overrides):
         "parallel.ep=4 parallel.keep_unsharded=all",
         "parallel.keep_unsharded=weights parallel.dispatcher=all_gather parallel.max_load=2 model.mtp_depth=1",
         "parallel=fsdp parallel.keep_unsharded=all data.global_batch=32",
+        "parallel.cp=4 data.seq_len=256 data.global_batch=16",
     ],
 )
 def test_a_ranks_memory_is_within_10_percent_of_the_measured_peak(overrides):
@@ -122,8 +131,38 @@ def test_a_ranks_memory_is_within_10_percent_of_the_measured_peak(overrides):
 
 @pytest.mark.parametrize(
     "overrides",
+    ["parallel.pp=4 model.recompute=true", "parallel.pp=2 parallel.pp_interleave=2 parallel.keep_unsharded=all"],
+)
+def test_every_stages_memory_is_within_10_percent_of_the_measured_peak(overrides):
+    config = configure(SCALED, "parallel=ep trainer.devices=8 data.global_batch=64 model.layers=8", overrides)
+    for place in plan_of(config).places:
+        with among_clones(config.trainer, Traffic(8), place.number * 8 // config.parallel.pp):
+            assert_close(place.memory.total, measure(config)[0], 0.1)
+
+
+@pytest.mark.parametrize(("interleave", "idle"), [(1, 3 / 11), (2, 3 / 19)])  # as in arXiv 2104.04473, for 8 on 4
+def test_the_bubble_of_even_stages(interleave, idle):
+    even = "model.dense=true model.layers=8 model.vocab_size=1 data.global_batch=8 data.micro_batch=1"
+    config = configure(SCALED, even, f"trainer.devices=4 parallel.pp=4 parallel.pp_interleave={interleave}")
+    assert_close(plan_of(config).bubble, idle, 0.01)
+
+
+def test_a_search_lists_overrides_that_fit_and_the_best_first(capsys):
+    given = [*SCALED.split(), "trainer.devices=4", "data.global_batch=16"]
+    available = 0.7 * plan_of(compose(given)).memory.total
+    command.main([*given, "--search", f"--device-memory={available / GIB}"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert len(rows) > 1 and (seconds := [float(row[0]) for row in rows]) == sorted(seconds)
+    for row in rows:
+        assert plan_of(compose([*given, *row[5:]])).fits(available)
+    command.main([*given, "--search", "--device-memory=1e-6"])
+    assert "No layout fits" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "overrides",
     [
-        "parallel.ep=2 parallel.dispatcher=all_gather",
+        "parallel.ep=2 parallel.dispatcher=all_gather parallel.cp=2",
         "parallel.ep=2 moe.num_experts=6 moe.capacity_factor=1.0 moe.pad_to_capacity=true optim=muon",
     ],
 )

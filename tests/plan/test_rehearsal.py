@@ -97,6 +97,8 @@ def test_it_reports_the_bytes_that_real_ranks_send(on_ranks, overrides, toleranc
         "parallel=ep parallel.replicate=2 parallel.keep_unsharded=weights model.mtp_depth=1 model.recompute=mlp",
         "parallel.ep=4 parallel.keep_unsharded=all optim=muon moe.capacity_factor=1.0 moe.pad_to_capacity=true",
         "lora.rank=2 trainer.precision=bf16",
+        "parallel.pp=2 parallel.cp=2 model.tie_embeddings=true model.recompute=attention",
+        "parallel.pp=2 parallel.pp_interleave=2 model.layers=4 model.vocab_size=4096 balance=global_aux",
     ],
 )
 def test_the_plan_gives_the_same_traffic(overrides):
@@ -106,7 +108,7 @@ def test_the_plan_gives_the_same_traffic(overrides):
         if kind != "all_reduce" or config.layout.replicate > 1:  # or it has only the statistics
             expected = [rehearsed.within[kind], rehearsed.between[kind]]
             assert_close([planned.within[kind], planned.between[kind]], expected, 0.03)
-        assert planned.calls[kind] == rehearsed.calls[kind] or kind == "all_reduce"
+        assert planned.calls[kind] == rehearsed.calls[kind] or kind in ("all_reduce", "send")  # of statistics too
 
 
 def test_with_everything_kept_eight_micro_batches_gather_and_reduce_no_more_than_one():
@@ -152,6 +154,7 @@ def test_traffic_leaves_a_node_only_in_a_group_that_does():
     [
         ("trainer.peak_tflops=1", ["sends nothing", "MFU         at most "]),
         ("trainer.devices=8 trainer.num_nodes=4 data.document_mask=true", ["for all 32", "reduce_scatter", "network"]),
+        ("trainer.devices=4 parallel.pp=2", ["  send", "bubble"]),
     ],
 )
 def test_the_command_leaves_nothing_behind(tmp_path, monkeypatch, capsys, layout, phrases):

@@ -1,1 +1,1 @@
-"""`moe rehearse`: the first rank of any layout, alone on one device."""
+"""`moe rehearse`: the fullest rank of any layout, alone on one device."""

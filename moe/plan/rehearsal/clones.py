@@ -1,4 +1,4 @@
-"""A world in which every other rank is a clone of the first, so that a collective is a local copy of the right size."""
+"""A world in which every other rank is a clone of this one, so that a collective is a local copy of the right size."""
 
 import contextlib
 import os
@@ -18,17 +18,22 @@ from moe.plan.traffic import Traffic
 
 
 @contextlib.contextmanager
-def among_clones(trainer: TrainerConfig, traffic: Traffic) -> Iterator[None]:
-    """Makes this process rank 0 of `trainer`'s. What its collectives would send is added to `traffic`."""
+def among_clones(trainer: TrainerConfig, traffic: Traffic, rank: int = 0) -> Iterator[None]:
+    """Makes this process that rank, which must be the first of a stage. What it would send is added to `traffic`."""
 
     def create(options: Any, _: Any) -> _Clones:
-        return _Clones(options.global_ranks_in_group or range(options.group_size), traffic)
+        return _Clones(options.group_rank, options.global_ranks_in_group or range(options.group_size), traffic)
 
     dist.Backend.register_backend(CLONES, create, extended_api=True, devices=["cpu", "cuda", "npu"])
-    place = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "WORLD_SIZE": str(trainer.world_size)}
+    place = {
+        "RANK": str(rank),
+        "LOCAL_RANK": "0",
+        "GROUP_RANK": str(rank // trainer.devices),
+        "WORLD_SIZE": str(trainer.world_size),
+    }
     with mock.patch.dict(os.environ, place), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Set timeout is now only supported")
-        dist.init_process_group(CLONES, store=dist.HashStore(), rank=0, world_size=trainer.world_size)
+        dist.init_process_group(CLONES, store=dist.HashStore(), rank=rank, world_size=trainer.world_size)
         try:
             yield
         finally:
@@ -38,8 +43,8 @@ def among_clones(trainer: TrainerConfig, traffic: Traffic) -> Iterator[None]:
 class _Clones(PythonGroup):
     """Each collective writes all of its output on the caller's stream, and never waits for the device."""
 
-    def __init__(self, ranks: Sequence[int], traffic: Traffic) -> None:
-        super().__init__(0, len(ranks))  # type: ignore[call-arg]
+    def __init__(self, own: int, ranks: Sequence[int], traffic: Traffic) -> None:
+        super().__init__(own, len(ranks))  # type: ignore[call-arg]
         self._ranks, self._traffic = ranks, traffic
 
     @torch.no_grad()
@@ -76,6 +81,16 @@ class _Clones(PythonGroup):
         else:  # the way back, where the other ranks owe about as many rows as they are given
             arrived[: len(rows)] = rows[: len(arrived)]
             arrived[len(rows) :] = 0
+        return finished_work()
+
+    def send(self, tensors: list[Tensor], to: int, *_: Any) -> dist.Work:
+        self._traffic.add_send(self._ranks[self.rank()], self._ranks[to], tensors[0].nbytes)
+        return finished_work()
+
+    @torch.no_grad()
+    def recv(self, tensors: list[Tensor], *_: Any) -> dist.Work:
+        """Hidden states and gradients are noise. An integer is the other stages' vote that they know their shapes."""
+        tensors[0].normal_() if tensors[0].is_floating_point() else tensors[0].fill_(1)
         return finished_work()
 
     def allgather(self, lists: list[list[Tensor]], tensors: list[Tensor], *_: Any) -> dist.Work:  # type: ignore[override]

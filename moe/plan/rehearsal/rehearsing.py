@@ -1,4 +1,4 @@
-"""Some steps of the real trainer as the first rank would take them, on random tokens and with nothing written."""
+"""Some steps of the real trainer as the fullest rank would take them, on random tokens and with nothing written."""
 
 import contextlib
 import logging
@@ -19,6 +19,7 @@ from moe.data.stream import TokenStream
 from moe.data.tokenizer import ByteTokenizer
 from moe.errors import UserError
 from moe.model.flops import peak_tokens_per_second
+from moe.plan.dispatch import micro_tokens
 from moe.plan.plan import default_memory, make_plan
 from moe.plan.rehearsal.clones import among_clones
 from moe.plan.traffic import Traffic
@@ -56,9 +57,11 @@ def rehearse(config: Config, vocab_size: int, warmup: int, steps: int) -> Rehear
     """Measures `steps` optimizer steps after `warmup` others. `config` is from `resolve_alone`."""
     config = replace(config, trainer=replace(config.trainer, max_steps=warmup + steps))
     device, traffic = own_device(config), Traffic(config.trainer.devices)
+    plan = make_plan(config, vocab_size)
+    rank = plan.fullest.number * config.trainer.world_size // config.parallel.pp
     data = TokenData(TokenStream(_random_corpus(config, vocab_size), config))
     module, stopper = _Rehearsed(config, vocab_size, warmup, traffic), Stopper(None, lambda: False)
-    with among_clones(config.trainer, traffic) if config.layout.sharded else contextlib.nullcontext():
+    with among_clones(config.trainer, traffic, rank) if config.layout.sharded else contextlib.nullcontext():
         try:
             build_trainer(config, [stopper]).fit(module, datamodule=data)
         except torch.OutOfMemoryError as error:
@@ -69,7 +72,7 @@ def rehearse(config: Config, vocab_size: int, warmup: int, steps: int) -> Rehear
     if stopper.terminated:
         sys.exit(TERMINATED)
     speed = steps * config.data.global_batch * config.data.seq_len / module.seconds
-    peak = peak_tokens_per_second(config, module.decoder, device)
+    peak = peak_tokens_per_second(config, plan.decoder, device)
     own_speed = speed / config.trainer.world_size
     return Rehearsal(steps, module.seconds, own_speed, speed / peak if peak else None, _peak_bytes(device), traffic)
 
@@ -84,7 +87,7 @@ class _Rehearsed(LanguageModel):
 
     def on_train_start(self) -> None:
         """Spreads the tokens at random. An untrained gate crowds a few experts, and a cloned one has equal rows."""
-        shape = self.config.micro_batch * self.config.data.seq_len, self.config.moe.num_experts
+        shape = micro_tokens(self.config), self.config.moe.num_experts
         drawn = torch.randn(shape, device=self.device)
 
         def at_random(gate: Any, inputs: Any, logits: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ and ranks. So nothing is an average of averages, and no factor depends on the la
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from torch import Tensor
 from moe.config.balance import BalanceConfig
 from moe.data.stream import Batch
 from moe.model.decoder import DecoderOutput
-from moe.parallel.collectives import sum_over_ranks
+from moe.parallel.collectives import sum_over_ranks, sum_within
+from moe.parallel.meshes import ALONE, Groups
 from moe.training.step.bias import BiasUpdate
 from moe.training.step.terms import Sums, Term
 
@@ -21,7 +22,7 @@ Work = Callable[[Batch], Sums]
 
 
 class Forward(Protocol):
-    def __call__(self, batch: Batch, with_routing: bool = False) -> DecoderOutput: ...
+    def __call__(self, batch: Batch, with_routing: bool = False, **part: Any) -> DecoderOutput: ...
 
 
 class StepTotals(NamedTuple):
@@ -35,7 +36,7 @@ class StepTotals(NamedTuple):
 
 
 class Objective:
-    """A runner calls `begin`, then `differentiate` on each micro-batch, then `totals`."""
+    """A runner calls `begin`, then `differentiate` or `evaluate` on each micro-batch, then `totals`."""
 
     def __init__(
         self,
@@ -45,7 +46,9 @@ class Objective:
         backward: Callable[[Tensor], None],
         device: torch.device,
         bias_update: BiasUpdate | None = None,
+        groups: Groups = ALONE,
     ) -> None:
+        self._peers = groups.peers
         self._observer = bias_update if bias_update is not None and bias_update.needs_routings else None
         self._needs_routings = self._observer is not None or any(term.needs_routings for term in terms)
         self.terms, self._balance, self._forward, self._backward = terms, balance, forward, backward
@@ -60,23 +63,38 @@ class Objective:
         def count_slots(batches: Sequence[Batch]) -> Tensor:
             return _stacked_sum([run(self._count_slots, batch)["counts"] for batch in batches])
 
+        if self._observer is not None:
+            self._observer.begin()
         own = [_stacked_sum([count_tokens(each, term.tokens(each)) for each in micro_batches]) for term in self.terms]
-        self._tokens = sum_over_ranks(torch.stack(own)).clamp(min=1)
+        self._tokens = sum_within(self._peers, torch.stack(own)).clamp(min=1)
         for term, scale, tokens in zip(self.terms, self._scales, self._tokens, strict=True):
             scale.copy_((1.0 if term.strength is None else self._balance.strength(term.strength, step)) / tokens)
             term.begin(micro_batches, count_slots)
 
     def differentiate(self, batch: Batch) -> Sums:
         """Adds one micro-batch's gradient, and returns what it adds to the totals."""
-        output = self._forward(batch, self._needs_routings)
+        loss, sums, _ = self.evaluate(batch)
+        self._backward(loss)
+        return sums
+
+    def evaluate(self, batch: Batch, **part: Any) -> tuple[Tensor, Sums, Tensor | None]:
+        """What a micro-batch adds to the loss and to the totals, and what a `part` of the decoder hands on."""
+        output = self._forward(batch, self._needs_routings, **part)
         if self._observer is not None:
-            self._observer.observe(output.routings)
-        sums = {term.name: term.sums(output, batch) for term in self.terms}
-        statistics = self.statistics(output, batch)
-        del output  # or the logits would outlive their backward pass
+            self._observer.observe(output)
+        sums = {
+            term.name: self._scales.new_zeros(())
+            if term.needs_logits and output.hidden is not None
+            else term.sums(output, batch)
+            for term in self.terms
+        }
         scaled = zip(self._trained, self._scales, sums.values(), strict=True)
-        self._backward(_stacked_sum([scale * each.sum() for trained, scale, each in scaled if trained]))
-        return {name: each.detach() for name, each in (sums | statistics).items()}
+        loss = _stacked_sum([scale * each.sum() for trained, scale, each in scaled if trained])
+        return (
+            loss,
+            {name: each.detach() for name, each in (sums | self.statistics(output, batch)).items()},
+            output.hidden,
+        )
 
     def statistics(self, output: DecoderOutput, batch: Batch) -> Sums:
         stats = output.stats

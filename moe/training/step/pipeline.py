@@ -109,7 +109,7 @@ class PipelineStep(EagerStep):
         ]
         kind: Any = Schedule1F1B if len(stages) == 1 else ScheduleInterleaved1F1B
         own = stages[0] if len(stages) == 1 else stages
-        self._schedule = kind(own, config.micro_batches, lambda loss, _: loss.sum(), scale_grads=False)
+        self._schedule = kind(own, config.micro_batches, lambda message, _: message[0].sum(), scale_grads=False)
 
     def __call__(self, objective: Objective, step: int, micro_batches: Sequence[Batch]) -> StepTotals:
         self._objective, self._last_batch, self._sums = objective, micro_batches[-1], list[Sums]()

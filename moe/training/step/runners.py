@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
-from moe.config.schema import Config
 from moe.data.stream import Batch
 from moe.errors import UserError
 from moe.model.decoder import Decoder
 from moe.parallel.collectives import sum_over_ranks
 from moe.parallel.dispatch import BoundedDispatcher
 from moe.parallel.keeping import Keeper
-from moe.training.precision import DTYPES
 from moe.training.step.objective import Objective, StepTotals, Work
 from moe.training.step.terms import Sums
 
@@ -30,18 +29,6 @@ class EagerStep:
 
     def make_room(self) -> None:
         """For other work on the device, such as validation."""
-
-
-def build_runner(config: Config, decoder: Decoder, device: torch.device) -> EagerStep:
-    """`config` has no `auto` left, and `decoder` is on its device."""
-    if not config.layout.sharded:
-        return CudaGraphStep(device) if config.trainer.cuda_graph else EagerStep()
-    runner = EagerStep()
-    if config.parallel.keeps_weights:
-        runner = KeepingStep(Keeper(decoder, config.parallel, DTYPES[config.trainer.precision]))
-    dispatchers = [layer.dispatcher for layer in decoder.moe_layers()]
-    bounded = [each for each in dispatchers if isinstance(each, BoundedDispatcher)]
-    return BoundedStep(runner, decoder, bounded, device) if bounded else runner
 
 
 class KeepingStep(EagerStep):
@@ -65,13 +52,12 @@ class BoundedStep(EagerStep):
     Overflows come in spells. So the steps after one count their slots, until there is one that would have fitted.
     """
 
-    def __init__(
-        self, runner: EagerStep, decoder: Decoder, dispatchers: Sequence[BoundedDispatcher], device: torch.device
-    ) -> None:
-        self._runner, self._decoder, self._dispatchers = runner, decoder, dispatchers
+    def __init__(self, runner: EagerStep, decoder: Decoder, max_load: float, device: torch.device) -> None:
+        self._runner, self._decoder, self._max_load = runner, decoder, max_load
+        self._dispatchers = [cast(BoundedDispatcher, layer.dispatcher) for layer in decoder.moe_layers()]
         self._overflowed = torch.zeros((), dtype=torch.bool, device=device)
         self._trusting = True
-        for dispatcher in dispatchers:
+        for dispatcher in self._dispatchers:
             dispatcher.overflowed = self._overflowed
 
     def __call__(self, objective: Objective, step: int, micro_batches: Sequence[Batch]) -> StepTotals:
@@ -83,7 +69,7 @@ class BoundedStep(EagerStep):
         if self._trusting or not trusted:
             return totals
         log.info(
-            f"Step {step} gave a rank more than parallel.max_load={self._dispatchers[0].max_load} times its share of "
+            f"Step {step} gave a rank more than parallel.max_load={self._max_load} times its share of "
             "the slots. It is run again with larger buffers, which the next steps keep while they need them."
         )
         self._decoder.zero_grad()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,12 +11,13 @@ from moe.config.balance import BalanceConfig
 from moe.config.schema import Config
 from moe.data.stream import Batch
 from moe.kernels.policy import KernelPolicy
-from moe.model.decoder import DecoderOutput
+from moe.model.decoder import Decoder, DecoderOutput
 from moe.model.loss import cross_entropy_sum
-from moe.model.mtp import ahead
-from moe.parallel.collectives import sum_over_ranks
+from moe.parallel.collectives import sum_within
+from moe.parallel.meshes import ALONE, Groups
 from moe.registry import LOSSES
 from moe.routing.balance import aux_loss_sum
+from moe.routing.stats import among_layers
 
 Sums = dict[str, Tensor]
 # The slots that chose each expert [L, E] in these micro-batches, on this rank and without gradients.
@@ -28,6 +30,7 @@ class Term(ABC):
     name: str  # it is logged as train/NAME
     strength: str | None = None  # its coefficient among `BalanceConfig.strengths`; None is 1
     needs_routings = False
+    needs_logits = False  # which only the last stage of a pipeline has
 
     def tokens(self, batch: Batch) -> Tensor | None:
         """Those that it is a mean over; None is all."""
@@ -46,7 +49,7 @@ class Term(ABC):
 
 
 class CrossEntropy(Term):
-    name = "loss"
+    name, needs_logits = "loss", True
 
     def __init__(self, kernels: KernelPolicy) -> None:
         self._kernels = kernels
@@ -62,18 +65,23 @@ class MtpLoss(Term):
     """The cross-entropy of the tokens further ahead, as one mean over all depths."""
 
     name, strength = "mtp_loss", "mtp_coeff"
+    needs_logits = True
 
-    def __init__(self, depth: int, kernels: KernelPolicy) -> None:
-        self._depths, self._kernels = range(1, depth + 1), kernels
+    def __init__(self, decoder: Decoder) -> None:
+        self._depths, self._kernels, self._ahead = (
+            range(1, decoder.config.mtp_depth + 1),
+            decoder.kernels,
+            decoder.ahead,
+        )
 
     def tokens(self, batch: Batch) -> Tensor:
         """[depths, B, S]"""
         counted = torch.ones_like(batch.targets, dtype=torch.bool) if batch.counted is None else batch.counted
-        return torch.stack([ahead(counted, depth, batch.documents) for depth in self._depths])
+        return torch.stack([self._ahead(counted, depth, batch.documents) for depth in self._depths])
 
     def sums(self, output: DecoderOutput, batch: Batch) -> Tensor:
         sums = [
-            cross_entropy_sum(logits, ahead(batch.targets, depth, None), counted, self._kernels)
+            cross_entropy_sum(logits, self._ahead(batch.targets, depth, None), counted, self._kernels)
             for depth, logits, counted in zip(self._depths, output.mtp_logits, self.tokens(batch), strict=True)
         ]
         return torch.stack(sums).sum()
@@ -84,17 +92,17 @@ class AuxLoss(Term):
 
     name, strength = "aux_loss", "aux_coeff"
 
-    def __init__(self, balance: BalanceConfig) -> None:
-        self._balance = balance
+    def __init__(self, balance: BalanceConfig, groups: Groups) -> None:
+        self._balance, self._groups = balance, groups
 
     def sums(self, output: DecoderOutput, batch: Batch) -> Tensor:
         stats = output.stats
         if self._balance.scope == "sequence":
-            return aux_loss_sum(stats.counts, stats.score_sums).sum(1)
+            return aux_loss_sum(self._counts(stats.counts), stats.score_sums).sum(1)
         return aux_loss_sum(self._counts(stats.counts.sum(1)), stats.score_sums.sum(1))
 
     def _counts(self, own: Tensor) -> Tensor:
-        return own
+        return sum_within(self._groups.sequence, own)
 
 
 class GlobalAuxLoss(AuxLoss):
@@ -104,7 +112,7 @@ class GlobalAuxLoss(AuxLoss):
     """
 
     _known: Tensor | None = None  # [L, E]
-    _open: Tensor  # 1 while a micro-batch's counts are not among those yet, and 0 after
+    _open: Tensor  # [L, 1]: 1 while a micro-batch's counts in that layer are not among those yet, and 0 after
 
     def begin(self, micro_batches: Sequence[Batch], count_slots: CountSlots) -> None:
         if self._known is not None:
@@ -116,15 +124,17 @@ class GlobalAuxLoss(AuxLoss):
     def _counts(self, own: Tensor) -> Tensor:
         if not self._balance.needs_global_counts:
             return own
-        known = self._add(own)
-        if self._balance.global_counts == "exact":
-            self._open.zero_()
-        return known
+        added = self._add(own)
+        if self._balance.global_counts == "exact":  # by layer, since a pipeline's stages come one at a time
+            self._open.mul_(added.sum(1, keepdim=True) == 0)
+        return cast(Tensor, self._known)
 
     def _add(self, own: Tensor) -> Tensor:
         if self._known is None:
-            self._known, self._open = torch.zeros_like(own), own.new_ones(())
-        return self._known.add_(sum_over_ranks(own) * self._open)
+            self._known, self._open = torch.zeros_like(own), own.new_ones(len(own), 1)
+        added = sum_within(self._groups.peers, own) * self._open
+        self._known.add_(added)
+        return added
 
     def total(self, sums: Sums) -> Tensor:
         """Exact, whatever estimate the gradient used."""
@@ -139,22 +149,25 @@ class RegisteredLoss(Term):
     def sums(self, output: DecoderOutput, batch: Batch) -> Tensor:
         if self._part.summed_in is not None:
             return getattr(output.stats, self._part.summed_in).sum(1)
+        if not output.routings:
+            return torch.zeros_like(output.stats.z_sums[:, 0])
         losses = torch.stack([self._part.function(routing).float() for routing in output.routings])  # [L, T]
-        return (losses if batch.mask is None else losses.masked_fill(~batch.mask.flatten(), 0)).sum(1)
+        own = (losses if batch.mask is None else losses.masked_fill(~batch.mask.flatten(), 0)).sum(1)
+        return among_layers(own, output.layers_before, len(output.stats.tokens))
 
 
-def terms_of(config: Config, kernels: KernelPolicy) -> list[Term]:
+def terms_of(config: Config, decoder: Decoder, groups: Groups = ALONE) -> list[Term]:
     model = config.model
     return [
-        CrossEntropy(kernels),
-        *([MtpLoss(model.mtp_depth, kernels)] if model.mtp_depth else []),
-        *(balance_terms(config.balance) if model.moe_layers else []),
+        CrossEntropy(decoder.kernels),
+        *([MtpLoss(decoder)] if model.mtp_depth else []),
+        *(balance_terms(config.balance, groups) if model.moe_layers else []),
     ]
 
 
-def balance_terms(balance: BalanceConfig) -> list[Term]:
+def balance_terms(balance: BalanceConfig, groups: Groups = ALONE) -> list[Term]:
     return [
-        GlobalAuxLoss(balance) if balance.scope == "global" else AuxLoss(balance),
+        (GlobalAuxLoss if balance.scope == "global" else AuxLoss)(balance, groups),
         RegisteredLoss("z_loss", "z_coeff"),
         *(RegisteredLoss(name, name) for name in balance.losses),
     ]
