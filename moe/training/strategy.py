@@ -68,6 +68,10 @@ class ShardedStrategy(ModelParallelStrategy):
         """On the host, where no timeout hurries a rank that is still reading its weights."""
         gather_from_ranks(None)
 
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        """On the host too. In a rehearsal the source may be a clone, which has this rank's value."""
+        return gather_from_ranks(obj)[src]
+
 
 def build_trainer(
     config: Config, callbacks: Sequence[Callback], logger: Logger | bool = False, done: int = 0

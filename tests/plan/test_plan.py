@@ -21,6 +21,7 @@ from moe.plan.dispatch import rows_per_peer
 from moe.plan.fitting import advice, fitted
 from moe.plan.plan import GIB, make_plan
 from moe.plan.rehearsal.clones import among_clones
+from moe.plan.rehearsal.rehearsing import route_at_random
 from moe.plan.traffic import Traffic
 from moe.training.building import materialize, outline_decoder
 from moe.training.optim.build import build_optimizer
@@ -54,6 +55,7 @@ def measure(config):
     model = outline_decoder(config, config.model.vocab_size)
     meshes = build_meshes(config.layout, "cpu") if config.layout.sharded else None
     precision = materialize(model, config, torch.device("cpu"), meshes)
+    route_at_random(model, config, torch.device("cpu"))
     optimizer = build_optimizer(model, config.optim, precision)
     precision.zero_gradients()
     moments = [tensor for state in optimizer.state.values() for tensor in state.values() if tensor.ndim]
@@ -142,7 +144,7 @@ def test_every_stages_memory_is_within_10_percent_of_the_measured_peak(overrides
 
 @pytest.mark.parametrize(("interleave", "idle"), [(1, 3 / 11), (2, 3 / 19)])  # as in arXiv 2104.04473, for 8 on 4
 def test_the_bubble_of_even_stages(interleave, idle):
-    even = "model.dense=true model.layers=8 model.vocab_size=1 data.global_batch=8 data.micro_batch=1"
+    even = "model.dense_layers=0 model.layers=8 model.vocab_size=1 data.global_batch=8 data.micro_batch=1"
     config = configure(SCALED, even, f"trainer.devices=4 parallel.pp=4 parallel.pp_interleave={interleave}")
     assert_close(plan_of(config).bubble, idle, 0.01)
 

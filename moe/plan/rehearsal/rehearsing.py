@@ -18,6 +18,7 @@ from moe.data.sequences import Text
 from moe.data.stream import TokenStream
 from moe.data.tokenizer import ByteTokenizer
 from moe.errors import UserError
+from moe.model.decoder import Decoder
 from moe.model.flops import peak_tokens_per_second
 from moe.plan.dispatch import micro_tokens
 from moe.plan.plan import default_memory, make_plan
@@ -86,15 +87,7 @@ class _Rehearsed(LanguageModel):
         self._started, self.seconds = 0.0, 0.0
 
     def on_train_start(self) -> None:
-        """Spreads the tokens at random. An untrained gate crowds a few experts, and a cloned one has equal rows."""
-        shape = micro_tokens(self.config), self.config.moe.num_experts
-        drawn = torch.randn(shape, device=self.device)
-
-        def at_random(gate: Any, inputs: Any, logits: Tensor) -> Tensor:
-            return torch.add(drawn, logits, alpha=_GATE_SHARE)
-
-        for layer in self.decoder.moe_layers():
-            layer.router.gate.register_forward_hook(at_random)
+        route_at_random(self.decoder, self.config, self.device)
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self.global_step == self._warmup:
@@ -111,6 +104,17 @@ class _Rehearsed(LanguageModel):
     def _now(self) -> float:
         torch.get_device_module(self.device).synchronize(self.device)
         return time.perf_counter()
+
+
+def route_at_random(decoder: Decoder, config: Config, device: torch.device) -> None:
+    """An untrained gate crowds a few experts, and a cloned one has equal rows."""
+    drawn = torch.randn(micro_tokens(config), config.moe.num_experts, device=device)
+
+    def at_random(gate: Any, inputs: Any, logits: Tensor) -> Tensor:
+        return torch.add(drawn, logits, alpha=_GATE_SHARE)
+
+    for layer in decoder.moe_layers():
+        layer.router.gate.register_forward_hook(at_random)
 
 
 def _random_corpus(config: Config, vocab_size: int) -> Corpus:

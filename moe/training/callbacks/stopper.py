@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning import Callback, Trainer
 
-from moe.parallel.collectives import world_size
+from moe.parallel.collectives import host_group, world_size
 
 
 class Stop(enum.IntEnum):
@@ -76,7 +76,7 @@ class Stopper(Callback):
         }
         stop = max((reason for reason, holds in reasons.items() if holds), default=Stop.NO)
         if world_size() > 1:  # a reason reaches ranks at different moments, or only one; all must stop at one step
-            highest = torch.tensor(int(stop), device=module.device)
-            dist.all_reduce(highest, dist.ReduceOp.MAX)
+            highest = torch.tensor(int(stop))  # on the host, which then need not wait for the device
+            dist.all_reduce(highest, dist.ReduceOp.MAX, host_group())
             stop = Stop(int(highest))
         module.stop, trainer.should_stop = stop, bool(stop)
