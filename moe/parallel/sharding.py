@@ -53,6 +53,9 @@ def shard_decoder(decoder: Any, meshes: Meshes, config: ParallelConfig, dtype_of
     # FSDP2 would leave a root's weights gathered after a pass with no backward, where a checkpoint would find them.
     _shard(decoder, meshes.dense, dtype, ignored_params=ignored, reshard_after_forward=True)
     if config.prefetch:
+        # Left alone, a unit would prefetch whichever ran before it, even in a pass that has no backward.
+        for unit in (unit for stage in stages for unit in stage):
+            unit.set_modules_to_backward_prefetch([unit])
         after_a_gap = [decoder.layers[part.start] for part in decoder.parts[1:]]
         for earlier, later in (pair for pair in pairwise(stages) if pair[1][0] not in after_a_gap):
             earlier[0].set_modules_to_forward_prefetch(later)

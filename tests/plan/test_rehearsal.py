@@ -103,7 +103,8 @@ def test_it_reports_the_bytes_that_real_ranks_send(on_ranks, overrides, toleranc
 )
 def test_the_plan_gives_the_same_traffic(overrides):
     config = configure("trainer.devices=4 trainer.num_nodes=2 data.global_batch=16", overrides)
-    planned, rehearsed = make_plan(config, VOCABULARY).traffic, rehearse(config, VOCABULARY, 0, 1).traffic
+    vocabulary = config.model.vocab_size or VOCABULARY
+    planned, rehearsed = make_plan(config, vocabulary).traffic, rehearse(config, vocabulary, 0, 1).traffic
     for kind in KINDS:
         if kind != "all_reduce" or config.layout.replicate > 1:  # or it has only the statistics
             expected = [rehearsed.within[kind], rehearsed.between[kind]]
