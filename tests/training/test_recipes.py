@@ -14,6 +14,7 @@ from tests.support import ROOT, assert_close, train
 PARAMETERS = {
     "glm45_355b": 352_797_814_784,
     "glm45_air": 106_852_245_504,
+    "glm45_air_128k": 106_852_245_504,
     "deepseek_v3": 671_026_404_352,
     "qwen3_30b": 30_532_122_624,
     "mixtral_8x7b": 46_702_792_704,
@@ -27,7 +28,7 @@ FROM_SCRATCH = sorted({file.stem for file in (ROOT / "recipes").glob("*.yaml")} 
 SHRUNK = (
     "model.vocab_size=320 model.layers=2 model.dense_layers=1 model.dense_width=32 model.heads=2 model.kv_heads=null "
     "data.global_batch=2 data.micro_batch=1 trainer.max_steps=1 trainer.devices=1 trainer.num_nodes=1 parallel.ep=1 "
-    "parallel.fsdp=false"
+    "parallel.cp=1 parallel.fsdp=false"
 )
 
 
