@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from moe.config.model import Architecture
 from moe.experts.activations import Activation
 from moe.kernels.recomputation import recompute
-from moe.model.attending import KeyValueCache
-from moe.model.attention import Attention, RMSNorm
-from moe.model.latent_attention import LatentAttention
+from moe.model.attention.attending import KeyValueCache
+from moe.model.attention.grouped_query import Attention
+from moe.model.attention.latent import LatentAttention
 from moe.model.mlp import MLP
 from moe.model.moe_layer import MoELayer
+from moe.model.norm import RMSNorm
 from moe.model.roles import with_role
 from moe.routing.hashing import HashTable
 

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from moe.config.model import Architecture
 from moe.experts.backend import compute_dtype
 from moe.kernels.policy import FUSED, policy_for
-from moe.model.attending import KeyValueCache, document_spans
-from moe.model.attention import RMSNorm
+from moe.model.attention.attending import KeyValueCache, document_spans
+from moe.model.attention.rotary import rotary_table
 from moe.model.block import Block
 from moe.model.moe_layer import MoELayer
 from moe.model.mtp import MtpLayer, ahead
+from moe.model.norm import RMSNorm
 from moe.model.roles import with_role
-from moe.model.rotary import rotary_table
 from moe.routing.choice import TokenRouting
 from moe.routing.hashing import hash_tables
 from moe.routing.replay import by_layer

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe.errors import require
-from moe.model.attending import KeyValueCache
+from moe.model.attention.attending import KeyValueCache
 from moe.model.decoder import Decoder
 
 # Some tokens, which follow those in the cache -> the logits [V] of the next one.

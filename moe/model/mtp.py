@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import Architecture
-from moe.model.attention import RMSNorm
 from moe.model.block import Block
+from moe.model.norm import RMSNorm
 from moe.model.roles import with_role
 
 

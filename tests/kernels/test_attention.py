@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe.kernels.attention import operators
-from moe.model.attending import document_spans
+from moe.model.attention.attending import document_spans
 from tests.model import test_attending
 from tests.support import assert_close
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe.kernels.policy import FUSED, PLAIN
-from moe.model.attending import KeyValueCache, attend, document_spans
+from moe.model.attention.attending import KeyValueCache, attend, document_spans
 from tests.model.test_decoder import build
 from tests.support import assert_close
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from moe import MoEConfig, RouterConfig, TopKConfig
 from moe.config.layer import BackendConfig
 from moe.config.model import Architecture, ModelConfig
+from moe.model.attention.rotary import rotary_table
 from moe.model.block import Block
 from moe.model.initialization import initialize
-from moe.model.rotary import rotary_table
 from tests.support import assert_close
 
 _calls = itertools.count()

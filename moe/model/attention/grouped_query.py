@@ -1,26 +1,16 @@
-"""Causal grouped-query attention with rotary positions, and the norm that it shares with the decoder."""
+"""Causal grouped-query attention with rotary positions."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
 from moe.kernels.policy import FUSED
 from moe.kernels.rotary.operators import norm_and_rotate
-from moe.model.attending import KeyValueCache, attend
-from moe.model.rotary import rotate
-
-
-class RMSNorm(nn.RMSNorm):
-    """Computes with its weight in the input's dtype, as it would under FSDP2's mixed precision."""
-
-    role = "norm"
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        with torch.autocast(hidden.device.type, enabled=False):
-            return F.rms_norm(hidden, self.normalized_shape, self.weight.to(hidden.dtype), self.eps)
+from moe.model.attention.attending import KeyValueCache, attend
+from moe.model.attention.rotary import rotate
+from moe.model.norm import RMSNorm
 
 
 class Attention(nn.Module):

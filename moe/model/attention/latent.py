@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from moe.config.model import ModelConfig
 from moe.kernels.policy import FUSED
-from moe.model.attending import KeyValueCache, attend
-from moe.model.attention import RMSNorm
-from moe.model.rotary import rotate, yarn_gain
+from moe.model.attention.attending import KeyValueCache, attend
+from moe.model.attention.rotary import rotate, yarn_gain
+from moe.model.norm import RMSNorm
 
 _LATENT_EPS = 1e-6  # whatever the other norms have, as in transformers
 
