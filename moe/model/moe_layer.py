@@ -54,6 +54,11 @@ class MoELayer(nn.Module):
         self.dispatcher: Dispatcher = LocalDispatcher(moe.num_experts)
         policy_for(backend.name).apply_to(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "shared_gate"):  # pickled whole by version 0.1
+            self.shared_gate = self.router.table = None
+
     def forward(
         self,
         hidden: Tensor,
@@ -118,7 +123,7 @@ class MoELayer(nn.Module):
                 f"but got {list(hidden.shape)} and {list(positions if mask is None else mask.shape)}."
             )
         for given in by_slot:
-            if given is not None and given.shape not in _slot_shapes(positions, self.router.topk.k):
+            if given is not None and not _has_slots(given, positions, self.router.topk.k):
                 expected = [*positions, self.router.topk.k]
                 raise UserError(f"Expected expert_ids and dropped of {expected}, but got {list(given.shape)}.")
         if not torch.compiler.is_compiling() and self.training and is_inside_custom_function():
@@ -136,6 +141,6 @@ class MoELayer(nn.Module):
         self.router.update_bias(counts, rate, rule)
 
 
-def _slot_shapes(positions: torch.Size, k: int) -> tuple[tuple[int, ...], ...]:
-    """As the hidden states have it, or as the statistics do, with one axis of sequences."""
-    return (*positions, k), (math.prod(positions[:-1]), positions[-1], k)
+def _has_slots(given: Tensor, positions: torch.Size, k: int) -> bool:
+    """As the hidden states have them, or as the statistics do. The compiler finds no symbolic shape `in` a tuple."""
+    return given.shape == (*positions, k) or given.shape == (math.prod(positions[:-1]), positions[-1], k)

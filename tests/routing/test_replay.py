@@ -27,6 +27,7 @@ def test_an_id_out_of_range_is_refused_except_at_padding(device, wrong):
 
 def test_a_compiled_layer_takes_given_experts_as_one_graph():
     layer, hidden, ids = small_layer(), torch.randn(5, 16), torch.rand(5, 6).argsort()[:, :2].int()
+    torch._dynamo.maybe_mark_dynamic(hidden, 0)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_close(compiled(hidden, expert_ids=ids)[0], layer(hidden, expert_ids=ids)[0])
 
