@@ -38,6 +38,11 @@ class Config(Architecture):
                 callback is None or (isinstance(callback, dict) and isinstance(callback.get("_target_"), str)),
                 f"callbacks.{name} names no class. Add +callbacks.{name}._target_=MODULE.CLASS.",
             )
+        require(
+            self.model.dense_layers < self.model.layers or self.model.dense or self.init_from is not None,
+            f"model.dense_layers={self.model.dense_layers} leaves no MoE layer among model.layers={self.model.layers}. "
+            "Lower model.dense_layers, or ask for a dense model with model.dense=true.",
+        )
         check_routing(self.moe.num_experts, self.router, self.topk)
         world, batch = self.layout.data_ranks, self.data.global_batch
         require(
