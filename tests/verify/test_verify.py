@@ -6,6 +6,7 @@ import moe
 from moe.commands.main import main
 from moe.experts import grouped_mm
 from moe.experts.activations import Activation
+from moe.registry import OPTIMIZERS
 from moe.training.module import LanguageModel
 from moe.training.optim.adamw import AdamW
 from moe.training.step.runners import CudaGraphStep
@@ -89,7 +90,8 @@ def test_a_wrong_update_is_caught(monkeypatch, optim):
             group["lr"] *= 1.2 if self.kernels.allowed else 1
         return real(self, closure)
 
-    monkeypatch.setattr(AdamW, "step", too_far)
+    # On its own class: PyTorch would copy a base's `step` there, and every later test would inherit the fault.
+    monkeypatch.setattr(OPTIMIZERS[optim].function, "step", too_far)
     with pytest.raises(SystemExit, match=r"differ from the reference in: update of the weights\."):
         main(arguments)
 
