@@ -84,7 +84,7 @@ def test_cfg_job_prints_what_a_recipe_runs_with_every_group_typed(recipe, printe
     turn = RECIPES.index(recipe)
     typed = [f"{group}={options[turn % len(options)]}" for group, options in GROUPS.items()]
     fitting = ["init_from=null", "trainer.devices=2", "trainer.num_nodes=2", "parallel.ep=1", "topk.group_score_top=1"]
-    arguments = [f"recipe={recipe}", *typed, *fitting, "topk.k=2", "seed=0", "model.kv_heads=null"]
+    arguments = [f"recipe={recipe}", *typed, *fitting, "topk.k=2", "seed=0", "model.kv_heads=null", "data.path=text"]
     assert printed(*arguments) == asdict(jobs(*arguments)[0])
 
 

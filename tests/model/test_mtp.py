@@ -6,7 +6,6 @@ from transformers.modeling_layers import MtpModel
 
 from moe.commands.hydra_app import compose
 from moe.data.stream import Batch
-from moe.kernels.policy import PLAIN
 from moe.model.decoder import Decoder
 from moe.training.step.terms import MtpLoss
 from tests.model import test_against_transformers as families
@@ -37,7 +36,7 @@ def test_loss_and_gradients_are_those_of_transformers():
         positions = torch.arange(depth, 19)[None]
         hidden = mtp.forward_layer(depth - 1, hidden[:, :-1], positions, None, input_ids=batch.inputs[:, depth:])
         expected += F.cross_entropy(theirs.lm_head(hidden).mT, text[:, depth + 1 :], reduction="sum")
-    term = MtpLoss(2, PLAIN)
+    term = MtpLoss(ours)
     actual = term.sums(ours(batch.inputs), batch)
     assert_close(actual, expected)
     assert term.tokens(batch).sum() == 2 * (18 + 17)
@@ -47,7 +46,7 @@ def test_loss_and_gradients_are_those_of_transformers():
 
 
 def test_nothing_is_predicted_across_a_boundary_or_outside_the_loss_mask():
-    decoder, term = build("model.mtp_depth=2"), MtpLoss(2, PLAIN)
+    term = MtpLoss(decoder := build("model.mtp_depth=2"))
     inputs, targets, counted = torch.randint(256, (1, 14)), torch.randint(256, (1, 14)), torch.rand(1, 14) < 0.7
     documents = torch.tensor([[0] * 5 + [1] + [2] * 8])
     positions = torch.tensor([[*range(5), 0, *range(8)]])

@@ -13,6 +13,7 @@ from moe.commands.hydra_app import compose
 from moe.commands.main import main
 from moe.errors import UserError
 from moe.model.decoder import Decoder
+from moe.parallel.meshes import ALONE
 from moe.routing.health import max_violation
 from moe.routing.quantile import BINS
 from moe.runs.checkpoint import TensorReader
@@ -125,11 +126,11 @@ def test_the_manuals_rule_gets_its_statistic_summed_over_the_step(own_parts):
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1], {})
     config = resolve(compose([*SMALL, "balance.bias_rule=by_score", "balance.bias_rate=0.5"]))
     decoder = Decoder(config, 256)
-    update, expected = BiasUpdate(decoder, config), 0
+    update, expected = BiasUpdate(decoder, config, ALONE), 0
     for _ in range(2):
         mask = torch.rand(2, 9) < 0.7
         output = decoder(torch.randint(256, (2, 9)), mask, with_routing=True)
-        update.observe(output.routings)
+        update.observe(output)
         expected += torch.stack([each.logits[mask.flatten()].double().sigmoid().sum(0) for each in output.routings])
     assert_close(update.moved(1, output.stats.counts.sum(1)), 0.5 - 0.5 * expected / expected.mean(1, keepdim=True))
 

@@ -6,6 +6,7 @@ from moe.config.balance import BalanceConfig
 from moe.data.stream import Batch
 from moe.kernels.policy import PLAIN
 from moe.model.decoder import DecoderOutput
+from moe.parallel.meshes import Groups
 from moe.routing.choice import TokenRouting
 from moe.routing.stats import RoutingStats
 from moe.training.step.objective import Objective
@@ -29,7 +30,7 @@ def run_step(routers, batches, backward=torch.Tensor.backward, predicts=False, s
         logits = batch.inputs if predicts else batch.inputs[..., :1]
         return DecoderOutput(logits, RoutingStats.stack([layer.stats for layer in layers]), routings)
 
-    config = BalanceConfig(**balance)
-    terms = [CrossEntropy(PLAIN), *balance_terms(config)]
-    objective = Objective(terms, config, forward, backward, torch.device("cpu"))
+    config, groups = BalanceConfig(**balance), Groups(peers=torch.distributed.group.WORLD)
+    terms = [CrossEntropy(PLAIN), *balance_terms(config, groups)]
+    objective = Objective(terms, config, forward, backward, torch.device("cpu"), groups=groups)
     return [EagerStep()(objective, step, each) for each in (*steps_before, batches)][-1]
