@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -64,6 +65,10 @@ def on_ranks(tmp_path_factory):
     yield run
     for group in groups.values():
         group.close()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run ends with a collection, which would otherwise walk all that the tests import
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Processes that stay up as one gloo group for many tests, since starting them takes far longer than a test."""
 
 import functools
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -53,6 +54,7 @@ class Ranks:
 def _serve(pipe, rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), GROUP_RANK="0")
     torch.set_num_threads(1)
+    gc.freeze()  # a collection would copy the pages that the ranks share
     # With few cores, a gloo thread that wakes would take the core from the holder of its lock, and spin.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     store = dist.FileStore(str(folder / "store"), size)

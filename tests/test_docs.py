@@ -16,6 +16,7 @@ from tests.hub.releases import GRANITE, SMOL, saved
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FIRST_READ = ("README", "tutorial")
 NEEDS_AN_ACCELERATOR = {"backend=sonicmoe", "backend=triton", "backend=npu"}
 SHORT = (
     "trainer.accelerator=cpu trainer.max_steps=1 data.seq_len=8 data.global_batch=4 data.micro_batch=1 "
@@ -73,7 +74,11 @@ def within(folder, work, config):
         return work(config)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[] if page.stem in FIRST_READ else pytest.mark.slow) for page in PAGES if commands(page)],
+    ids=lambda page: page.name,
+)
 def test_the_commands_work(page, examples, monkeypatch, on_ranks, own_parts):
     def on_ready_ranks(work, config):  # tests/training/test_launch.py starts real ones, which takes far longer
         devices = config.trainer.devices

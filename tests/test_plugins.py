@@ -82,6 +82,7 @@ def built_in(tmp_path_factory):
     return without_timing(train(tmp_path_factory.mktemp("built-in"), "balance.z_coeff=0.01"))
 
 
+@pytest.mark.slow
 def test_copies_of_every_part_train_as_the_built_ins_do_on_two_ranks(tmp_path, copies, built_in):
     overrides = f"{ROUTING} {THE_REST} parallel=ep trainer.devices=2 data.micro_batch=2 model.recompute=true"
     finish(start("-m", *SMALL, copies, *overrides.split(), f"hydra.sweep.dir={tmp_path}"))

@@ -79,6 +79,7 @@ def test_a_typed_group_wins_over_a_recipe(overrides, key, value):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_cfg_job_prints_what_a_recipe_runs_with_every_group_typed(recipe, printed):
     """The recipes take turns, so that between them they meet every option."""
     turn = RECIPES.index(recipe)

@@ -105,6 +105,7 @@ def test_a_repeated_sweep_skips_resumes_and_refuses(tmp_path, monkeypatch, capsy
     assert "seed=1" in described("1")["overrides"]
 
 
+@pytest.mark.slow
 def test_a_sweep_leaves_one_wandb_run_per_job(tmp_path):
     small = [override for override in SMALL if not override.startswith("logger")]
     output = finish(start("-m", "balance.aux_coeff=0,0.01", "router=softmax,sigmoid", *small, cwd=tmp_path))
@@ -121,6 +122,7 @@ def test_a_sweep_leaves_one_wandb_run_per_job(tmp_path):
     assert len({run.group for run in runs}) == 1 and runs[0].group and {run.exit_code for run in runs} == {0}
 
 
+@pytest.mark.slow
 def test_a_failed_job_on_two_ranks_stops_no_other(tmp_path):
     (tmp_path / "returns.py").write_text(
         "from hydra.experimental.callback import Callback\n"

@@ -71,7 +71,13 @@ def test_verify(on_ranks, overrides):
     assert [finding for finding in findings if not finding.passed] == []
 
 
-@pytest.mark.parametrize("model", ["", "optim=muon model.tie_embeddings=true model.mtp_depth=1 balance=quantile"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "",
+        pytest.param("optim=muon model.tie_embeddings=true model.mtp_depth=1 balance=quantile", marks=pytest.mark.slow),
+    ],
+)
 def test_a_run_moves_between_a_pipeline_and_one_process(on_ranks, tmp_path, model):
     settings = [*f"{FIVE_BLOCKS} {model}".split(), "topk.k=4", "optim.decay_steps=5", "trainer.val_every=1"]
     settings += ["data.micro_batch=1", "data.max_val_tokens=40"]

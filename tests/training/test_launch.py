@@ -38,6 +38,7 @@ def slurm_task(node, port):
 
 
 @pytest.mark.parametrize("launcher", [torchrun_node, slurm_task])
+@pytest.mark.slow
 def test_two_nodes_train_together(tmp_path, launcher):
     port = free_port()
     nodes = [start(*SMALL, "parallel=ep", "parallel.ep=2", cwd=tmp_path, **launcher(node, port)) for node in (0, 1)]
@@ -95,6 +96,7 @@ def test_sigterm_saves_and_exits(tmp_path, arguments, advice):
 
 
 @pytest.mark.parametrize("arguments", ["", "-m seed=0,1 trainer.devices=2"])
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_closes_the_wandb_run(tmp_path, arguments):
     with running(tmp_path, "logger=wandb", *arguments.split()) as process:
         os.killpg(process.pid, signal.SIGINT)
@@ -118,6 +120,7 @@ def wait_for_nothing():
 """
 
 
+@pytest.mark.slow
 def test_a_hung_rank_ends_the_run_with_every_stack(tmp_path):
     (tmp_path / "hang.py").write_text(HANG)
     hang = ["plugins=[hang.py]", "+callbacks.hang._target_=hang.Hang", "parallel.timeout=5", "hydra.run.dir=run"]
@@ -128,6 +131,7 @@ def test_a_hung_rank_ends_the_run_with_every_stack(tmp_path):
     assert "parallel.timeout" in (tmp_path / "run/error.txt").read_text() and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     output = finish(start("--kills=1", program=(ROOT / "scripts/soak.py",), cwd=tmp_path))
     assert "12 rows" in output and "equal the uninterrupted run's" in output

@@ -68,6 +68,7 @@ def _train_interpreted(folder, *overrides):
         return train(folder, *overrides)
 
 
+@pytest.mark.slow
 def test_an_interpreted_run_continues_a_plain_one_and_back(tmp_path):
     pytest.importorskip("triton", minversion="3.7")
     tiny = "moe=mixtral moe.num_experts=3 model.layers=1 model.dense_layers=0 model.hidden=16 data.seq_len=4"

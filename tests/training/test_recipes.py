@@ -52,6 +52,7 @@ def test_trains_when_shrunk(tmp_path, recipe):
 
 
 @pytest.mark.parametrize("recipe", SWEEPS)
+@pytest.mark.slow
 def test_a_sweep_has_three_seeds_of_settings_that_differ(tmp_path, monkeypatch, recipe):
     configs = []
     monkeypatch.setattr("moe.training.launch.ranks.launch", lambda work, config, isolate: configs.append(config))

@@ -19,6 +19,7 @@ def verify(*overrides):
     return start("verify", *overrides, program=("-m", "moe"))
 
 
+@pytest.mark.slow
 def test_a_layout_passes():
     output = finish(
         verify("moe=deepseek_v3", "model=glm45", "parallel=ep", "trainer.devices=2", "trainer.accelerator=cpu")
