@@ -73,10 +73,9 @@ class TokenStream:
             yield batch._replace(sources=torch.tensor([number for number, _ in own] + [0] * (size - len(own))))
 
     def _collate(self, rows: list[Row], size: int, padded: bool) -> Batch:
+        whole = collate(rows, size, self.config.data.seq_len, padded=padded, packed=self._packed)
         cp = self.config.parallel.cp
-        return collate(rows, size, self.config.data.seq_len, padded=padded, packed=self._packed).part(
-            self.rank % cp, cp
-        )
+        return whole.part(self.rank % cp, cp)
 
     def _validated(self, number: int) -> Iterator[int]:
         """Evenly spaced sequences of that source, within its part of `data.max_val_tokens`."""

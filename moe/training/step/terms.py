@@ -68,11 +68,8 @@ class MtpLoss(Term):
     needs_logits = True
 
     def __init__(self, decoder: Decoder) -> None:
-        self._depths, self._kernels, self._ahead = (
-            range(1, decoder.config.mtp_depth + 1),
-            decoder.kernels,
-            decoder.ahead,
-        )
+        self._depths = range(1, decoder.config.mtp_depth + 1)
+        self._kernels, self._ahead = decoder.kernels, decoder.ahead
 
     def tokens(self, batch: Batch) -> Tensor:
         """[depths, B, S]"""
