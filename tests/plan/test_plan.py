@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import math
@@ -73,6 +74,7 @@ def measure(config):
     shape = (config.micro_batches * config.micro_batch, config.own_length)
     tokens = torch.randint(config.model.vocab_size, shape)
     batches = Batch(tokens, tokens).split(config.micro_batch)
+    gc.collect()  # the profiler remembers an earlier measurement's tensors, and would subtract those freed in this one
     with profile(profile_memory=True) as profiler:
         cpu = torch.device("cpu")
         runner = build_runner(config, model, cpu, groups.pipeline and Pipeline(config, model, groups.pipeline, cpu))
