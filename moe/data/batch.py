@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,12 @@ class Batch(NamedTuple):
     def counted(self) -> Tensor | None:
         """The tokens in the loss, or None for all."""
         return self.mask if self.loss_mask is None else self.loss_mask
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """With which the decoder gives its losses."""
+        places = {"positions": self.positions, "documents": self.documents}
+        return {"tokens": self.inputs, "mask": self.mask, **places, "targets": self.targets, "counted": self.counted}
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch._make(None if field is None else change(field) for field in self)

@@ -98,14 +98,13 @@ def _loaded(config: Config, corpus: Corpus) -> Iterator[Decoder]:
 
 def _score(config: Config, corpus: Corpus, decoder: Decoder, keep: Sink | None) -> list[Score]:
     device, stream = own_device(config), TokenStream(corpus, config, rank())
-    scorer, sequences = Scorer(corpus, decoder.kernels, device), sum(len(each.validation) for each in corpus.sources)
+    scorer, sequences = Scorer(corpus, device), sum(len(each.validation) for each in corpus.sources)
     with tqdm(
         desc="Scoring", total=sequences, unit="seq", disable=rank() != 0, mininterval=0.2 if sys.stderr.isatty() else 30
     ) as bar:
         for on_host in stream.validation():
             batch = on_host.to(device)
-            places = {"positions": batch.positions, "documents": batch.documents}
-            output = decoder(batch.inputs, batch.mask, **places, with_routing=keep is not None)
+            output = decoder(**batch.arguments, with_routing=keep is not None)
             losses = scorer.add(output, batch)
             if keep is not None:
                 keep(routed_rows(on_host, output, losses))

@@ -4,15 +4,15 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.config.model import Architecture
 from moe.experts.backend import compute_dtype
-from moe.kernels.policy import FUSED, policy_for
+from moe.kernels.policy import policy_for
 from moe.model.attention.attending import KeyValueCache, document_spans
 from moe.model.attention.rotary import rotary_table
 from moe.model.block import Block
+from moe.model.head import Head, Losses, TiedHead
 from moe.model.moe_layer import MoELayer
 from moe.model.mtp import MtpLayer, ahead
 from moe.model.norm import RMSNorm
@@ -25,11 +25,12 @@ from moe.routing.stats import RoutingStats
 
 
 class DecoderOutput(NamedTuple):
-    logits: Tensor  # [B, S, V]
+    logits: Tensor  # [B, S, V]; empty if it was given targets
     stats: RoutingStats  # stacked over the L MoE layers, of which a dense model has none
     routings: list[TokenRouting]  # of each of those, if they were asked for
     mtp_logits: tuple[Tensor, ...] = ()  # [B, S, V] for each depth
-    # Of a part of the blocks: the MoE layers before it, and its result [B, S, H] if more follow. It then has no logits.
+    losses: tuple[Losses, ...] = ()  # if it was given targets: of the next token, and then of each depth
+    # Of a part of the blocks: the MoE layers before it, and its result [B, S, H] if more follow. It then has no head.
     layers_before: int = 0
     hidden: Tensor | None = None
 
@@ -41,23 +42,7 @@ class Replay(NamedTuple):
     dropped: Tensor
 
 
-class TiedHead(nn.Module):
-    """Multiplies by the embedding's matrix, which stays that module's alone, so that it is stored and sharded once."""
-
-    def __init__(self, embedding: nn.Embedding) -> None:
-        super().__init__()
-        self._embedding, self.out_features = (embedding,), embedding.num_embeddings
-
-    @property
-    def weight(self) -> Tensor:
-        return self._embedding[0].weight
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight)
-
-
 class Decoder(nn.Module):
-    kernels = FUSED  # for the loss
     ahead = staticmethod(ahead)
 
     def __init__(self, config: Architecture, vocab_size: int) -> None:
@@ -68,11 +53,7 @@ class Decoder(nn.Module):
         tables = hash_tables(config, vocab_size)
         self.layers = nn.ModuleList(Block(config, index, tables.get(index)) for index in range(model.layers))
         self.norm = RMSNorm(model.hidden, model.norm_eps)
-        self.lm_head = (
-            TiedHead(self.embed_tokens)
-            if model.tie_embeddings
-            else with_role("head", nn.Linear(model.hidden, vocab_size, bias=False))
-        )
+        self.lm_head = TiedHead(self.embed_tokens) if model.tie_embeddings else Head(model.hidden, vocab_size)
         self.mtp = nn.ModuleList(MtpLayer(config, model.layers + depth) for depth in range(model.mtp_depth))
         self.parts = [range(model.layers)]  # the runs of blocks that it holds
         policy_for(config.backend.name).apply_to(self)
@@ -96,13 +77,15 @@ class Decoder(nn.Module):
         *,
         positions: Tensor | None = None,
         documents: Tensor | None = None,
+        targets: Tensor | None = None,
+        counted: Tensor | None = None,
         replay: Replay | None = None,
         with_routing: bool = False,
         cache: KeyValueCache | None = None,
         part: range | None = None,
         hidden: Tensor | None = None,
     ) -> DecoderOutput:
-        """`tokens` is [B, S], and the next three are as in `moe.data.stream.Batch`. They follow those in `cache`.
+        """`tokens` is [B, S], and the next five are as in `moe.data.stream.Batch`. They follow those in `cache`.
 
         With `part`, only those blocks run, from the `hidden` states that the part before them returned.
         """
@@ -143,8 +126,21 @@ class Decoder(nn.Module):
         mtp: Any
         for depth, mtp in enumerate(self.mtp, 1):
             finals.append(mtp.norm(through(mtp.block, mtp.join(self.ahead(embedded(), depth, documents), finals[-1]))))
-        logits, *mtp_logits = (self.lm_head(_scaled(final, self.config.logit_scale)) for final in finals)
-        return DecoderOutput(logits, stats(), routings, tuple(mtp_logits), before)
+        final, *deeper = (_scaled(each, self.config.logit_scale) for each in finals)
+        if targets is None:
+            logits, *mtp_logits = map(self.lm_head, (final, *deeper))
+            return DecoderOutput(logits, stats(), routings, tuple(mtp_logits), layers_before=before)
+        losses = [self.lm_head(final, targets, counted)]
+        for depth, counted_there in enumerate(self.counted_ahead(targets, counted, documents), 1):
+            losses.append(self.lm_head(deeper[depth - 1], self.ahead(targets, depth, None), counted_there))
+        return DecoderOutput(hidden.new_empty(0), stats(), routings, losses=tuple(losses), layers_before=before)
+
+    def counted_ahead(self, targets: Tensor, counted: Tensor | None, documents: Tensor | None) -> list[Tensor]:
+        """The tokens [B, S] that count in the loss of each depth of MTP."""
+        return [
+            self.ahead(torch.ones_like(targets, dtype=torch.bool) if counted is None else counted, depth, documents)
+            for depth in range(1, self.config.mtp_depth + 1)
+        ]
 
     def _embed(self, tokens: Tensor) -> Tensor:
         embedded = _scaled(self.embed_tokens(tokens), self.config.embedding_scale)

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from moe.config.schema import Config
 from moe.model.block import Block
 from moe.model.decoder import Decoder
-from moe.model.loss import CHUNK_LOGITS
+from moe.model.head import chunk_tokens
 from moe.plan.activations import Activations
 from moe.plan.shards import Unit
 from moe.plan.stages import most_waiting, neighbours
@@ -73,17 +73,16 @@ def peak_memory(config: Config, place: int, decoder: Decoder, units: Sequence[Un
     ]
     if has_head:
         ends = kept + saved.normed(config.model.hidden), *_loss(config, decoder, saved, head)
-        moments.insert(0, moment("the backward pass of the loss", passing.gradients, passing.for_head, *ends))
+        moments.insert(0, moment("the head and the loss", passing.gradients, passing.for_head, *ends))
     return max(moments, key=lambda each: each.total)
 
 
 def _loss(config: Config, decoder: Decoder, saved: Activations, head: int) -> tuple[float, float]:
-    """The bytes of the logits, and of the workspace. `head` is those of the head's gradient."""
-    logits, depths = saved.tokens * decoder.lm_head.out_features, 1 + config.model.mtp_depth
-    if saved.fused:  # the logits turn into their gradient, from which the head's comes
-        return depths * saved.item * logits, head + saved.stream
-    # A chunk's probabilities, and any fp32 copy.
-    return (depths + 1) * saved.item * logits, min(logits, CHUNK_LOGITS) * (4 if saved.item == 4 else 8)
+    """The bytes of a chunk's logits, and of the workspace. `head` is those of the head's gradient."""
+    vocab_size = decoder.lm_head.out_features
+    logits = chunk_tokens(saved.tokens, vocab_size) * vocab_size
+    unfused = 0 if saved.fused else 4 if saved.item == 4 else 8  # their logarithms, and any fp32 copy
+    return saved.item * logits, (1 + config.model.mtp_depth) * (head + saved.stream) + unfused * logits
 
 
 class _State(NamedTuple):

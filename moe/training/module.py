@@ -84,11 +84,8 @@ class LanguageModel(LightningModule):
         self.precision.release()
 
     def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
-        places = {"positions": batch.positions, "documents": batch.documents}
         with self.precision.installed():
-            return (self._pipeline or self.decoder)(
-                batch.inputs, batch.mask, **places, with_routing=with_routing, **options
-            )
+            return (self._pipeline or self.decoder)(**batch.arguments, with_routing=with_routing, **options)
 
     def training_step(self, batch: Batch) -> dict[str, Tensor]:
         step = self.global_step + 1
@@ -139,7 +136,7 @@ class LanguageModel(LightningModule):
 
     def on_validation_start(self) -> None:
         self.runner.make_room()
-        self._scorer = Scorer(self._stream.corpus, self.decoder.kernels, self.device)
+        self._scorer = Scorer(self._stream.corpus, self.device)
 
     def validation_step(self, batch: Batch) -> None:
         self._scorer.add(self(batch), batch)

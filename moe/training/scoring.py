@@ -8,9 +8,7 @@ from torch import Tensor
 
 from moe.data.corpus import Corpus
 from moe.data.stream import Batch
-from moe.kernels.policy import KernelPolicy
 from moe.model.decoder import DecoderOutput
-from moe.model.loss import cross_entropies
 from moe.parallel.collectives import sum_over_ranks
 
 
@@ -30,8 +28,8 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, corpus: Corpus, kernels: KernelPolicy, device: torch.device) -> None:
-        self._kernels, self._sources = kernels, torch.arange(len(corpus.sources), device=device)
+    def __init__(self, corpus: Corpus, device: torch.device) -> None:
+        self._sources = torch.arange(len(corpus.sources), device=device)
         self._bytes = torch.from_numpy(corpus.tokenizer.byte_lengths).to(device)
         self._wide = torch.float32 if device.type == "npu" else torch.float64  # an NPU has no fp64
         self._totals: list[Tensor] = []  # the fields of `Score`, each with a leading axis of sources
@@ -41,7 +39,7 @@ class Scorer:
         counted, sources = batch.counted, batch.sources
         assert counted is not None and sources is not None
         if output.hidden is None:
-            losses = cross_entropies(output.logits, batch.targets, counted, self._kernels)
+            losses = output.losses[0].by_token
         else:  # a later stage of the pipeline scores these tokens
             losses, counted = torch.zeros_like(counted, dtype=torch.float32), torch.zeros_like(counted)
         counts = output.stats.counts

@@ -11,7 +11,7 @@ from moe.commands.hydra_app import compose
 from moe.kernels.experts import operators
 from moe.kernels.experts.buffers import Inputs
 from moe.kernels.policy import FUSED
-from moe.model.loss import cross_entropy_sum
+from moe.model.head import score_logits
 from moe.registry import BACKENDS
 from moe.training.optim.adamw import AdamW
 from moe.training.optim.muon import Muon, orthogonalize
@@ -20,18 +20,17 @@ from tests.support import assert_close
 
 
 def _check_loss(device, vocabulary, dtype, tolerance):
-    logits = (5 * torch.randn(2, 3, vocabulary, device=device) + 80).to(dtype)
-    logits[0, 0, : vocabulary - 2] = -math.inf
-    targets = torch.randint(vocabulary, (2, 4), device=device)[:, 1:]
-    targets[0, 0] = vocabulary - 1
-    mask = torch.tensor([[True, True, True], [True, True, False]], device=device)
-    exact, leaf = logits.double().requires_grad_(), logits.requires_grad_()
-    total = cross_entropy_sum(leaf.clone(), targets, mask, FUSED)
-    expected = F.cross_entropy(exact[mask], targets[mask], reduction="sum")
-    (total / 3 + expected / 3).backward()
-    assert_close(total, expected, 1e-6)
-    assert_close(leaf.grad, exact.grad, tolerance)
-    assert not leaf.grad[~mask].any()
+    logits = (5 * torch.randn(6, vocabulary, device=device) + 80).to(dtype)
+    logits[0, : vocabulary - 2] = -math.inf
+    targets = torch.randint(vocabulary, (7, 1), device=device)[1:]
+    targets[0] = vocabulary - 1
+    scale = torch.tensor([[1.0]] * 5 + [[0.0]], device=device) / 3
+    exact = logits.double().requires_grad_()
+    expected = F.cross_entropy(exact, targets[:, 0], reduction="none")[:, None]
+    (expected * scale).sum().backward()
+    assert_close(score_logits(logits, targets, scale, FUSED), expected, 1e-6)
+    assert_close(logits, exact.grad, tolerance)
+    assert not logits[-1].any()
 
 
 @pytest.mark.parametrize("vocabulary", [7, 9001])
@@ -41,14 +40,9 @@ def test_the_loss_equals_fp64(on_kernels, vocabulary, dtype, tolerance):
 
 
 def _check_loss_faults(device):
-    logits, targets = torch.randn(1, 1, 9, device=device), torch.zeros(1, 1, dtype=torch.long, device=device)
-    mask = targets == 0
-    assert cross_entropy_sum(logits, targets + 9, mask, FUSED).isnan()
-    assert cross_entropy_sum(F.pad(logits, (0, 1), value=math.nan), targets, mask, FUSED).isnan()
-    total = cross_entropy_sum(logits.requires_grad_().clone(), targets, mask, FUSED)
-    total.backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        total.backward()
+    logits, targets = torch.randn(1, 9, device=device), torch.zeros(1, 1, dtype=torch.long, device=device)
+    assert score_logits(logits, targets + 9, None, FUSED).isnan()
+    assert score_logits(F.pad(logits, (0, 1), value=math.nan), targets, None, FUSED).isnan()
 
 
 def test_the_loss_hides_no_fault(on_kernels):

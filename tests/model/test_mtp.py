@@ -37,7 +37,7 @@ def test_loss_and_gradients_are_those_of_transformers():
         hidden = mtp.forward_layer(depth - 1, hidden[:, :-1], positions, None, input_ids=batch.inputs[:, depth:])
         expected += F.cross_entropy(theirs.lm_head(hidden).mT, text[:, depth + 1 :], reduction="sum")
     term = MtpLoss(ours)
-    actual = term.sums(ours(batch.inputs), batch)
+    actual = term.sums(ours(**batch.arguments), batch)
     assert_close(actual, expected)
     assert term.tokens(batch).sum() == 2 * (18 + 17)
     (actual + expected).backward()
@@ -51,7 +51,7 @@ def test_nothing_is_predicted_across_a_boundary_or_outside_the_loss_mask():
     documents = torch.tensor([[0] * 5 + [1] + [2] * 8])
     positions = torch.tensor([[*range(5), 0, *range(8)]])
     packed = Batch(inputs, targets, None, counted, positions, documents)
-    actual = term.sums(decoder(inputs, positions=positions, documents=documents), packed)
+    actual = term.sums(decoder(**packed.arguments), packed)
 
     expected, tokens = 0, 0
     for own, labels, kept in zip(*(each.split([5, 1, 8], 1) for each in (inputs, targets, counted)), strict=True):

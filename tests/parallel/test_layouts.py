@@ -202,7 +202,8 @@ def unchanged_by_divergence(config):
     def poisoned(self, batch, *options):
         seen.append((self, [to_local(tensor).clone() for tensor in self.state_dict().values()]))
         output = real(self, batch, *options)
-        return output._replace(logits=output.logits * (torch.nan if dist.get_rank() else 1))
+        (losses,) = output.losses
+        return output._replace(losses=(losses._replace(total=losses.total * (torch.nan if dist.get_rank() else 1)),))
 
     with mock.patch.object(module.LanguageModel, "forward", poisoned), pytest.raises(UserError, match="at step 1"):
         trace_step(config)

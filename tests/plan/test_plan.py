@@ -66,7 +66,7 @@ def measure(config):
     groups = meshes.groups if meshes else ALONE
 
     def forward(batch, *_, **options):
-        return model(batch.inputs, **options)
+        return model(**batch.arguments, **options)
 
     terms = terms_of(config, model, groups)
     objective = Objective(terms, config.balance, forward, torch.Tensor.backward, "cpu", groups=groups)

@@ -6,6 +6,7 @@ from moe.config.balance import BalanceConfig
 from moe.data.stream import Batch
 from moe.kernels.policy import PLAIN
 from moe.model.decoder import DecoderOutput
+from moe.model.head import head_losses
 from moe.parallel.meshes import Groups
 from moe.routing.choice import TokenRouting
 from moe.routing.stats import RoutingStats
@@ -28,9 +29,10 @@ def run_step(routers, batches, backward=torch.Tensor.backward, predicts=False, s
         layers = [router(batch.inputs, mask) for router in routers]
         routings = [TokenRouting(*layer[:3], "softmax") for layer in layers] if with_routing else []
         logits = batch.inputs if predicts else batch.inputs[..., :1]
-        return DecoderOutput(logits, RoutingStats.stack([layer.stats for layer in layers]), routings)
+        losses = head_losses(logits, torch.eye(logits.shape[-1]), batch.targets, batch.counted, PLAIN)
+        return DecoderOutput(logits, RoutingStats.stack([layer.stats for layer in layers]), routings, losses=(losses,))
 
     config, groups = BalanceConfig(**balance), Groups(peers=torch.distributed.group.WORLD)
-    terms = [CrossEntropy(PLAIN), *balance_terms(config, groups)]
+    terms = [CrossEntropy(), *balance_terms(config, groups)]
     objective = Objective(terms, config, forward, backward, torch.device("cpu"), groups=groups)
     return [EagerStep()(objective, step, each) for each in (*steps_before, batches)][-1]

@@ -129,10 +129,11 @@ def test_a_non_finite_step_reaches_neither_weights_nor_checkpoints(
 
     def poisoned(self, batch, *options):
         output = forward(self, batch, *options)
+        (losses,) = output.losses
         if self.global_step == 2 and broken == "train/loss":
-            return output._replace(logits=output.logits.scatter(-1, batch.targets[..., None], -math.inf))
+            return output._replace(losses=(losses._replace(total=losses.total + math.inf),))
         if self.global_step == 2:
-            output.logits.register_hook(lambda grad: grad * math.nan)
+            losses.total.register_hook(lambda grad: grad * math.nan)
         return output
 
     monkeypatch.setattr(module.LanguageModel, "forward", poisoned)

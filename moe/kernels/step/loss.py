@@ -24,7 +24,6 @@ def overwrite_with_gradient(logits: Tensor, targets: Tensor, sums: Tensor, grad:
     tokens, vocabulary = logits.shape
     with torch.cuda.device_of(logits):
         _differentiate[(tokens * cdiv(vocabulary, _COLUMNS),)](logits, targets, sums, grad, vocabulary, _COLUMNS)
-    torch.autograd.graph.increment_version(logits)
 
 
 @triton.jit(do_not_specialize_on_alignment=["targets"])

@@ -84,7 +84,7 @@ class Objective:
             self._observer.observe(output)
         sums = {
             term.name: self._scales.new_zeros(())
-            if term.needs_logits and output.hidden is not None
+            if term.needs_head and output.hidden is not None
             else term.sums(output, batch)
             for term in self.terms
         }

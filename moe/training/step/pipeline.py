@@ -33,14 +33,14 @@ class Pipeline:
         self.wire = torch.device("cpu") if dist.get_backend(ranks) == "gloo" else device  # gloo sends from the host
         self._width, self._dtype = config.model.hidden, DTYPES[config.trainer.precision]
 
-    def __call__(self, tokens: Tensor, *others: Any, **options: Any) -> DecoderOutput:
+    def __call__(self, tokens: Tensor, **options: Any) -> DecoderOutput:
         """One `part`. Without one, a pass through all stages with no gradient, and what this rank saw of it."""
         if "part" in options:
-            return self.decoder(tokens, *others, **options)
+            return self.decoder(tokens, **options)
         size, rank, outputs = self.ranks.size(), self.ranks.rank(), []
         for part in self.decoder.parts:
             hidden = self._receive(self.hidden_states(*tokens.shape), (rank - 1) % size) if part.start else None
-            outputs.append(output := self.decoder(tokens, *others, **options, part=part, hidden=hidden))
+            outputs.append(output := self.decoder(tokens, **options, part=part, hidden=hidden))
             if output.hidden is not None:
                 self._send(output.hidden, (rank + 1) % size)
         fields = zip(*(output.stats for output in outputs), strict=True)

@@ -10,9 +10,7 @@ from torch import Tensor
 from moe.config.balance import BalanceConfig
 from moe.config.schema import Config
 from moe.data.stream import Batch
-from moe.kernels.policy import KernelPolicy
 from moe.model.decoder import Decoder, DecoderOutput
-from moe.model.loss import cross_entropy_sum
 from moe.parallel.collectives import sum_within
 from moe.parallel.meshes import ALONE, Groups
 from moe.registry import LOSSES
@@ -30,7 +28,7 @@ class Term(ABC):
     name: str  # it is logged as train/NAME
     strength: str | None = None  # its coefficient among `BalanceConfig.strengths`; None is 1
     needs_routings = False
-    needs_logits = False  # which only the last stage of a pipeline has
+    needs_head = False  # which only the last stage of a pipeline has
 
     def tokens(self, batch: Batch) -> Tensor | None:
         """Those that it is a mean over; None is all."""
@@ -49,39 +47,29 @@ class Term(ABC):
 
 
 class CrossEntropy(Term):
-    name, needs_logits = "loss", True
-
-    def __init__(self, kernels: KernelPolicy) -> None:
-        self._kernels = kernels
+    name, needs_head = "loss", True
 
     def tokens(self, batch: Batch) -> Tensor | None:
         return batch.counted
 
     def sums(self, output: DecoderOutput, batch: Batch) -> Tensor:
-        return cross_entropy_sum(output.logits, batch.targets, batch.counted, self._kernels)
+        return output.losses[0].total
 
 
 class MtpLoss(Term):
     """The cross-entropy of the tokens further ahead, as one mean over all depths."""
 
-    name, strength = "mtp_loss", "mtp_coeff"
-    needs_logits = True
+    name, strength, needs_head = "mtp_loss", "mtp_coeff", True
 
     def __init__(self, decoder: Decoder) -> None:
-        self._depths = range(1, decoder.config.mtp_depth + 1)
-        self._kernels, self._ahead = decoder.kernels, decoder.ahead
+        self._decoder = decoder
 
     def tokens(self, batch: Batch) -> Tensor:
         """[depths, B, S]"""
-        counted = torch.ones_like(batch.targets, dtype=torch.bool) if batch.counted is None else batch.counted
-        return torch.stack([self._ahead(counted, depth, batch.documents) for depth in self._depths])
+        return torch.stack(self._decoder.counted_ahead(batch.targets, batch.counted, batch.documents))
 
     def sums(self, output: DecoderOutput, batch: Batch) -> Tensor:
-        sums = [
-            cross_entropy_sum(logits, self._ahead(batch.targets, depth, None), counted, self._kernels)
-            for depth, logits, counted in zip(self._depths, output.mtp_logits, self.tokens(batch), strict=True)
-        ]
-        return torch.stack(sums).sum()
+        return torch.stack([each.total for each in output.losses[1:]]).sum()
 
 
 class AuxLoss(Term):
@@ -156,7 +144,7 @@ class RegisteredLoss(Term):
 def terms_of(config: Config, decoder: Decoder, groups: Groups = ALONE) -> list[Term]:
     model = config.model
     return [
-        CrossEntropy(decoder.kernels),
+        CrossEntropy(),
         *([MtpLoss(decoder)] if model.mtp_depth else []),
         *(balance_terms(config.balance, groups) if model.moe_layers else []),
     ]
