@@ -123,9 +123,10 @@ parallel:
   pp: 1 # pipeline parallelism: groups of ranks that divide the blocks among them
   pp_interleave: 1 # stages that each such group runs; 1 is the schedule 1F1B, and more is interleaved 1F1B
   pp_layers: null # the number of blocks in each stage, as [3,4,4,2]; null divides them by cost
-  dispatcher: all_to_all # how tokens reach their experts: all_to_all or all_gather
+  dispatcher: auto # how tokens reach their experts: all_to_all, all_gather, or auto for all_gather where it pays
+  chunks: 1 # parts in which a micro-batch's tokens travel, so that one does while the experts compute on another
   prefetch: true # gather the next block's weights while this one computes
-  keep_unsharded: none # for a whole step: none, weights, all (gradients too), or auto for as much as fits
+  keep_unsharded: auto # for a whole step: none, weights, all (gradients too), or auto for as much as fits
   max_load: null # all_gather: expert buffers hold this many even shares; a step that overflows them is run again
   collectives: auto # auto (NCCL on GPUs, hccl on NPUs, gloo on CPUs) or gloo, which lets ranks share a GPU
   timeout: "00:30:00" # several ranks: the longest that a step may take before the run counts as hung; or seconds

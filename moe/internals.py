@@ -1,10 +1,12 @@
 """Every use of a private part of PyTorch. pyproject.toml bounds the versions on which these are known to hold."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -46,6 +48,23 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
 def own_parts(module: nn.Module) -> Sequence[tuple[str, Any]]:
     """Its attributes, parameters, buffers and children, in a way that torch.compile can trace."""
     return [*module.__dict__.items(), *module._parameters.items(), *module._buffers.items(), *module._modules.items()]
+
+
+@contextlib.contextmanager
+def fsdp_paused(model: nn.Module) -> Iterator[None]:
+    """Takes FSDP2's two hooks off each of its units, and then puts them back as the outermost ones."""
+    paused = []
+    unit: Any
+    for unit in (each for each in model.modules() if isinstance(each, FSDPModule)):
+        state = unit._get_fsdp_state()
+        before, after = state._pre_forward_hook_handle.id, state._post_forward_hook_handle.id
+        paused.append((unit, before, unit._forward_pre_hooks.pop(before), after, unit._forward_hooks.pop(after)))
+    try:
+        yield
+    finally:
+        for unit, before, pre_hook, after, post_hook in paused:
+            unit._forward_pre_hooks[before], unit._forward_hooks[after] = pre_hook, post_hook
+            unit._forward_pre_hooks.move_to_end(before, last=False)
 
 
 class KeepsBuffersInFp32(nn.Module):

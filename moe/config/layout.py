@@ -1,8 +1,9 @@
 """How the ranks are arranged. conf/config.yaml explains each key."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from moe.config.limits import require_within_limits
 from moe.config.trainer import seconds_of
 from moe.errors import require, require_choice, require_positive
 
@@ -20,24 +21,31 @@ class ParallelConfig:
     timeout: str = "00:30:00"
     keep_unsharded: str = "none"
     max_load: float | None = None
+    chunks: int = 1
     cp: int = 1
     pp: int = 1
     pp_interleave: int = 1
     pp_layers: list[int] | None = None
 
     def __post_init__(self) -> None:
-        require_positive("parallel", self, "replicate", "ep", "cp", "pp", "pp_interleave")
+        require_within_limits("parallel", self)
+        require_positive("parallel", self, "replicate", "ep", "chunks", "cp", "pp", "pp_interleave")
         require(
             self.pp > 1 or (self.pp_interleave == 1 and self.pp_layers is None),
             "parallel.pp_interleave and parallel.pp_layers divide a pipeline. Set parallel.pp above 1, or to do "
             "without one, parallel.pp_interleave=1 parallel.pp_layers=null.",
         )
         require(
-            self.max_load is None or (1 <= self.max_load < math.inf and self.dispatcher == "all_gather"),
+            self.max_load is None or (1 <= self.max_load < math.inf and self.dispatcher != "all_to_all"),
             f"parallel.max_load={self.max_load} must be null, or 1 or more with parallel.dispatcher=all_gather.",
         )
-        require_choice("parallel.dispatcher", self.dispatcher, ("all_to_all", "all_gather"))
+        require_choice("parallel.dispatcher", self.dispatcher, ("all_to_all", "all_gather", "auto"))
         require_choice("parallel.keep_unsharded", self.keep_unsharded, ("none", "weights", "all", "auto"))
+        require(
+            self.chunks == 1 or self.keep_unsharded in ("all", "auto"),
+            f"parallel.chunks={self.chunks} needs parallel.keep_unsharded=all, or FSDP2 would gather the experts and "
+            "reduce their gradient for every chunk. Set that, or parallel.chunks=1.",
+        )
         require_choice("parallel.collectives", self.collectives, ("auto", "gloo"))
         require(
             0 < self.timeout_seconds <= _LONGEST_TIMEOUT,
@@ -54,8 +62,13 @@ class ParallelConfig:
 
     @property
     def keeps_gradients(self) -> bool:
-        """An `auto` that no plan has decided is that of `moe verify`, whose model has room for everything."""
-        return self.keep_unsharded in ("all", "auto")
+        return self.keep_unsharded == "all"
+
+    def plainest(self) -> "ParallelConfig":
+        """With every `auto` that a plan would decide set to what needs the least memory."""
+        keep = self.keep_unsharded.replace("auto", "none" if self.chunks == 1 else "all")
+        dispatcher = self.dispatcher.replace("auto", "all_to_all" if self.max_load is None else "all_gather")
+        return replace(self, keep_unsharded=keep, dispatcher=dispatcher)
 
     @property
     def timeout_seconds(self) -> int:

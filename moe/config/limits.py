@@ -15,7 +15,7 @@ LIMITS = {
     key: limit
     for limit, keys in {
         1: "model.rotary_fraction",
-        16: "model.mtp_depth",
+        16: "model.mtp_depth parallel.chunks",
         100: "optim.newton_schulz_steps",
         256: "trainer.devices",
         1024: "model.layers moe.num_shared",

@@ -40,6 +40,7 @@ _IMPLIED: dict[str, Any] = {
     "lora.unfreeze": [],
     "parallel.keep_unsharded": "none",
     "parallel.max_load": None,
+    "parallel.chunks": 1,
     "parallel.cp": 1,
     "parallel.pp": 1,
     "parallel.pp_interleave": 1,

@@ -155,7 +155,8 @@ class Decoder(nn.Module):
 
     def blocks(self) -> list[Block]:
         """In the order in which they run, with those of MTP."""
-        return [module for module in self.modules() if isinstance(module, Block)]
+        blocks: list[Any] = [*self.layers, *(mtp.block for mtp in self.mtp)]
+        return [block for block in blocks if block is not None]
 
     def selection_biases(self) -> Tensor:
         """[L, E], with zeros for the layers that it does not hold."""
@@ -175,7 +176,7 @@ class Decoder(nn.Module):
         return [each for each in self.parameters() if not (is_copy and each is self.embed_tokens.weight)]
 
     def moe_layers(self) -> list[MoELayer]:
-        return [module for module in self.modules() if isinstance(module, MoELayer)]
+        return [block.mlp for block in self.blocks() if isinstance(block.mlp, MoELayer)]
 
     def parameter_counts(self) -> tuple[int, int]:
         """All the parameters, and those that one token uses without the embedding and the head."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from moe.config.layout import ParallelConfig
 from moe.experts.backend import NO_HINTS, Hints
 from moe.experts.permutation import Permutation, collect, pad_slots, sort_slots, spread
+from moe.parallel.exchange import Collective, start
 
 # torch 2.13 has new names for the two, which 2.11 lacks.
 warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_scatter)_tensor` is deprecated")
@@ -23,9 +24,28 @@ warnings.filterwarnings("ignore", "`torch.distributed.(all_gather_into|reduce_sc
 LocalExperts = Callable[[Tensor, Tensor, Tensor, Hints], Tensor]
 
 
-class Transfer(NamedTuple):
-    finish: Callable[[LocalExperts], Tensor]  # runs the experts on what arrived; returns this rank's output [T, H]
-    bytes_sent: int  # of hidden states, to other ranks
+class Transfer(Protocol):
+    @property
+    def bytes_sent(self) -> int:
+        """Of hidden states, to other ranks."""
+
+    def finish(self, experts: LocalExperts) -> Tensor:
+        """Runs the experts on what arrived, and returns this rank's output [T, H]."""
+
+
+class _InPlace(NamedTuple):
+    finish: Callable[[LocalExperts], Tensor]
+    bytes_sent: int = 0
+
+
+class _UnderWay(NamedTuple):
+    # Runs the experts on what arrived, and starts the way back. The function that it returns waits for that.
+    compute: Callable[[LocalExperts], Callable[[], Tensor]]
+    bytes_sent: int
+
+    @torch.compiler.disable
+    def finish(self, experts: LocalExperts) -> Tensor:
+        return self.compute(experts)()
 
 
 class Dispatcher(Protocol):
@@ -47,7 +67,7 @@ class LocalDispatcher:
         self.num_experts = num_experts
 
     def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> Transfer:
-        return Transfer(lambda experts: experts(hidden, expert_ids, weights, _padded(self.num_experts, pad_to)), 0)
+        return _InPlace(lambda experts: experts(hidden, expert_ids, weights, _padded(self.num_experts, pad_to)))
 
 
 class _ShardedDispatcher:
@@ -72,7 +92,7 @@ class AllToAllDispatcher(_ShardedDispatcher):
     """A token goes once to each rank that holds any of its experts, and that rank returns their weighted sum."""
 
     @torch.compiler.disable
-    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> Transfer:
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> _UnderWay:
         owners = (expert_ids // self.local_experts).clamp(max=self.ranks)
         slots = owners.new_zeros(len(owners), self.ranks + 1).scatter_add(1, owners, torch.ones_like(owners))[:, :-1]
         if pad_to is None:
@@ -81,15 +101,14 @@ class AllToAllDispatcher(_ShardedDispatcher):
             sent = received = [min(len(hidden), self.local_experts * pad_to)] * self.ranks
             order, hints = pad_slots(slots > 0, sent[0]), _padded(self.local_experts, pad_to, self.ranks)
         there, back = _all_to_all(sent, received, self.group), _all_to_all(received, sent, self.group)
-        arrive = _start(there, back, spread(hidden, order), spread(self._pack(expert_ids, weights), order))
+        arrive = start(there, back, spread(hidden, order), spread(self._pack(expert_ids, weights), order))
 
-        @torch.compiler.disable
-        def finish(experts: LocalExperts) -> Tensor:
+        def compute(experts: LocalExperts) -> Callable[[], Tensor]:
             rows, row_slots = arrive()
-            (returned,) = _start(back, there, experts(rows, *self._unpack(row_slots), hints))()
-            return collect(returned, order)
+            returned = start(back, there, experts(rows, *self._unpack(row_slots), hints))
+            return lambda: collect(returned()[0], order)
 
-        return Transfer(finish, (sum(sent) - sent[self.rank]) * hidden.shape[1] * hidden.element_size())
+        return _UnderWay(compute, (sum(sent) - sent[self.rank]) * hidden.shape[1] * hidden.element_size())
 
     def _agree_on_sizes(self, slots: Tensor, k: int) -> tuple[Permutation, list[int], list[int], Hints]:
         """From each token's slots on each rank [T, ranks]: the order to send in, and the rows to and from each rank."""
@@ -107,18 +126,17 @@ class AllGatherDispatcher(_ShardedDispatcher):
     """Every rank sees every token. More traffic, but static shapes and no host sync. Ranks must have equal T."""
 
     @torch.compiler.disable
-    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> Transfer:
-        arrive = _start(self._gather, self._scatter_sums, hidden, self._pack(expert_ids, weights))
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> _UnderWay:
+        arrive = start(self._gather, self._scatter_sums, hidden, self._pack(expert_ids, weights))
 
-        @torch.compiler.disable
-        def finish(experts: LocalExperts) -> Tensor:
+        def compute(experts: LocalExperts) -> Callable[[], Tensor]:
             rows, row_slots = arrive()
             ids, row_weights = self._unpack(row_slots)
             ids, hints = self._fit(ids, pad_to)
-            partial = experts(rows, ids, row_weights, hints)
-            return _start(self._scatter_sums, self._gather, partial)()[0]
+            returned = start(self._scatter_sums, self._gather, experts(rows, ids, row_weights, hints))
+            return lambda: returned()[0]
 
-        return Transfer(finish, (self.ranks - 1) * hidden.numel() * hidden.element_size())
+        return _UnderWay(compute, (self.ranks - 1) * hidden.numel() * hidden.element_size())
 
     def _fit(self, ids: Tensor, pad_to: int | None) -> tuple[Tensor, Hints]:
         """The slots to compute, and a bound on their number."""
@@ -162,50 +180,47 @@ def slot_bound(own_slots: int, ranks: int, max_load: float) -> int:
     return math.ceil(own_slots * min(max_load, ranks))
 
 
-DISPATCHERS: dict[str, Callable[[dist.ProcessGroup, int], Dispatcher]] = {
+DISPATCHERS: dict[str, Callable[[dist.ProcessGroup, int], AllToAllDispatcher | AllGatherDispatcher]] = {
     "all_to_all": AllToAllDispatcher,
     "all_gather": AllGatherDispatcher,
 }
 
 
+class ChunkedDispatcher:
+    """Sends the tokens in several chunks, so that one travels while the experts compute on another."""
+
+    def __init__(self, inner: AllToAllDispatcher | AllGatherDispatcher, chunks: int) -> None:
+        self.inner, self.chunks = inner, chunks
+
+    @torch.compiler.disable
+    def dispatch(self, hidden: Tensor, expert_ids: Tensor, weights: Tensor, pad_to: int | None = None) -> _UnderWay:
+        chunks = zip(hidden.chunk(self.chunks), expert_ids.chunk(self.chunks), weights.chunk(self.chunks), strict=True)
+        transfers = [self.inner.dispatch(*chunk, pad_to) for chunk in chunks]
+
+        def compute(experts: LocalExperts) -> Callable[[], Tensor]:
+            returning = []
+            try:
+                for transfer in transfers:
+                    returning.append(transfer.compute(experts))
+            finally:  # a recomputation ends by an exception in the last chunk, with the others under way
+                outputs = [wait() for wait in returning]
+            return lambda: torch.cat(outputs)
+
+        return _UnderWay(compute, sum(transfer.bytes_sent for transfer in transfers))
+
+
 def build_dispatcher(config: ParallelConfig, group: dist.ProcessGroup, num_experts: int) -> Dispatcher:
-    if config.max_load is not None:
-        return BoundedDispatcher(group, num_experts, config.max_load)
-    return DISPATCHERS[config.dispatcher](group, num_experts)
+    dispatcher = (
+        DISPATCHERS[config.dispatcher](group, num_experts)
+        if config.max_load is None
+        else BoundedDispatcher(group, num_experts, config.max_load)
+    )
+    return dispatcher if config.chunks == 1 else ChunkedDispatcher(dispatcher, config.chunks)
 
 
-# Starts a collective on [rows, columns]; returns the buffer that it fills and the work to wait for.
-_Collective = Callable[[Tensor], tuple[Tensor, Any]]
-
-
-def _all_to_all(sent: list[int], received: list[int], group: dist.ProcessGroup) -> _Collective:
-    def start(rows: Tensor) -> tuple[Tensor, Any]:
+def _all_to_all(sent: list[int], received: list[int], group: dist.ProcessGroup) -> Collective:
+    def begin(rows: Tensor) -> tuple[Tensor, Any]:
         arrived = rows.new_empty(sum(received), rows.shape[1])
         return arrived, dist.all_to_all_single(arrived, rows, received, sent, group=group, async_op=True)
 
-    return start
-
-
-def _start(collective: _Collective, gradient: _Collective, *tensors: Tensor) -> Callable[[], tuple[Tensor, ...]]:
-    """Starts a differentiable collective on each tensor. The function returned waits, and gives the results."""
-    pending = [collective(tensor.detach().contiguous()) for tensor in tensors]
-    return lambda: _Wait.apply(pending, gradient, *tensors)
-
-
-def _wait(pending: list[tuple[Tensor, Any]]) -> tuple[Tensor, ...]:
-    for _, work in pending:
-        work.wait()
-    return tuple(result for result, _ in pending)
-
-
-class _Wait(torch.autograd.Function):
-    """One node for all the tensors of an exchange, so that every rank sends their gradients in the same order."""
-
-    @staticmethod
-    def forward(ctx: Any, pending: list[tuple[Tensor, Any]], gradient: _Collective, *tensors: Tensor) -> Any:
-        ctx.gradient = gradient
-        return _wait(pending)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, *_wait([ctx.gradient(grad.contiguous()) for grad in grads])
+    return begin

@@ -14,6 +14,7 @@ from moe.registry import SELECTIONS
 from moe.routing.capacity import expert_capacity
 
 _SAMPLES = 2048
+_WIDELY = 0.6  # of its group's ranks: if a token visits that many, sending it to all adds at most two thirds
 
 
 def micro_tokens(config: Config) -> int:
@@ -35,6 +36,14 @@ def rows_per_peer(config: Config) -> float:
     if (capacity := _padded_capacity(config)) is not None:
         return min(tokens, config.moe.num_experts // config.layout.ep * capacity)
     return tokens * _chance_of_a_visit(config.moe.num_experts, config.layout.ep, **asdict(config.topk))
+
+
+def all_gather_pays(config: Config) -> bool:
+    """It spares a GPU a wait in every layer, for traffic that costs little only within a node."""
+    ep, trainer = config.layout.ep, config.trainer
+    if ep == 1 or trainer.accelerator != "cuda" or trainer.devices % ep or config.moe.pad_to_capacity:
+        return False
+    return _chance_of_a_visit(config.moe.num_experts, ep, **asdict(config.topk)) >= _WIDELY
 
 
 def expert_rows(config: Config) -> int:

@@ -11,8 +11,9 @@ from moe.errors import UserError
 from moe.parallel.collectives import gather_from_ranks, on_every_rank
 from moe.plan.devices import rank_memory
 from moe.plan.plan import Plan, make_plan, plan_for
-from moe.plan.text import describe_memory, size
+from moe.plan.text import describe_choices, describe_memory, size
 from moe.runs.stored_config import show
+from moe.training.resolve import unplanned
 
 log = logging.getLogger(__name__)
 
@@ -21,25 +22,25 @@ _WORTHWHILE = 0.99  # of the estimate, which a remedy must get below
 
 
 def fitted(config: Config) -> Config:
-    """Decides `parallel.keep_unsharded=auto`, and refuses a run that plainly cannot fit. A close call may try.
+    """Decides the `auto`s of `parallel`, and refuses a run that plainly cannot fit. A close call may try.
 
-    `config` has no other `auto` left. The ranks call it together, and the smallest device decides for all.
+    It is for `resolve`. The ranks call it together, and the smallest device decides for all.
     """
-    if not config.trainer.check_memory and config.parallel.keep_unsharded != "auto":
-        return config
+    if not config.trainer.check_memory and not config.layout.sharded:
+        return unplanned(config)
     available = min(gather_from_ranks(rank_memory(config)))
     vocab_size = config.model.vocab_size or on_every_rank(lambda: vocab_size_of(config.data))[0]
     plan = make_plan(config, vocab_size, available)
-    memory, chosen = plan.memory, plan.config.parallel.keep_unsharded
+    memory, chosen = plan.memory, plan.config.parallel
     if config.trainer.check_memory and memory.state + _CERTAIN * max(0, memory.total - memory.state) > available:
         raise UserError(
             f"This run cannot fit: each rank has {size(available)} of {config.trainer.accelerator.upper()} memory.\n"
             f"{describe_memory(memory)}\n{advice(plan)}\n"
             "`moe plan` with the same overrides tries a change in seconds. trainer.check_memory=false trains anyway."
         )
-    if config.layout.sharded and chosen != config.parallel.keep_unsharded:
-        log.info(f"Taking parallel.keep_unsharded={chosen}, for about {size(memory.total)} of {size(available)}.")
-    return replace(config, parallel=replace(config.parallel, keep_unsharded=chosen))
+    if config.layout.sharded and chosen != config.parallel:
+        log.info(f"Taking {describe_choices(plan.config)}, for about {size(memory.total)} of {size(available)}.")
+    return replace(config, parallel=chosen)
 
 
 def advice(plan: Plan) -> str:
@@ -64,7 +65,7 @@ def advice(plan: Plan) -> str:
 def _remedies(config: Config) -> Iterator[tuple[str, Any]]:
     yield "data.micro_batch", 1
     yield from (("model.recompute", part) for part in ("attention", "mlp", True))
-    if config.layout.sharded:
+    if config.layout.sharded and config.parallel.chunks == 1:
         yield "parallel.prefetch", False
         yield from (("parallel.keep_unsharded", keep) for keep in ("weights", "none"))
     if config.parallel.dispatcher == "all_gather":

@@ -98,11 +98,13 @@ class _State(NamedTuple):
 def _state(config: Config, units: Sequence[Unit]) -> _State:
     precision, weights, copies, gradients, optimizer = MixedPrecision(config), 0, 0, 0, 0
     iterated = Counter({0: 0})  # Muon's parameters by size: a shard, but at least one whole matrix
-    for each in (each for unit in units for each in unit.parameters):
+    for each, is_kept, sharers in ((each, unit.is_kept, unit.ranks) for unit in units for each in unit.parameters):
         parameter, role, size = each.described.parameter, each.described.role, each.size
+        ranks = len(sharers) if is_kept else 1  # whose shards it holds the copy and the gradient of
         weights += parameter.itemsize * size  # LoRA's base has no fp32 master
-        copies += each.item * size * (precision.keeps_copy(role) and parameter.dtype != precision.dtype)
-        gradients += precision.sum_dtype(role).itemsize * size * each.trains
+        is_copied = (is_kept or precision.keeps_copy(role)) and (ranks > 1 or parameter.itemsize != each.item)
+        copies += each.item * ranks * size * is_copied
+        gradients += precision.sum_dtype(role).itemsize * ranks * size * each.trains
         optimizer += 4 * each.moments * size
         iterated[max(size, math.prod(parameter.shape[-2:]))] += each.moments == 1
     one_by_one = config.trainer.accelerator == "cpu" or config.layout.sharded
@@ -120,9 +122,14 @@ class _Passing(NamedTuple):
 
 
 def _unsharded(config: Config, decoder: Decoder, units: Sequence[Unit], state: _State, saved: Activations) -> _Passing:
+    return _Passing(state.gradients, 0, 0, _being_added(units, saved))
+
+
+def _being_added(units: Sequence[Unit], saved: Activations) -> int:
     """Fused experts add to the sums, and any other gradient lives until it is added."""
-    added = (each for unit in units if not (unit.is_experts and saved.backend.fused) for each in unit.parameters)
-    return _Passing(state.gradients, 0, 0, saved.item * max(each.size * each.trains for each in added))
+    added = (unit for unit in units if not (unit.is_experts and saved.backend.fused))
+    sizes = (len(unit.ranks) * each.size * each.trains for unit in added for each in unit.parameters)
+    return saved.item * max(sizes, default=0)
 
 
 def _sharded(config: Config, decoder: Decoder, units: Sequence[Unit], state: _State, saved: Activations) -> _Passing:
@@ -130,24 +137,14 @@ def _sharded(config: Config, decoder: Decoder, units: Sequence[Unit], state: _St
     by_module = {unit.module: unit for unit in units}
     blocks = [[by_module[each] for each in block.modules() if each in by_module] for block in decoder.blocks()]
 
-    def is_summed(unit: Unit) -> bool:
-        """In place, from the start of the step."""
-        return unit.is_whole or (unit.is_experts and parallel.keeps_gradients)
-
     def in_flight(unit: Unit) -> int:
-        """Its whole gradient, and the fp32 copy that is being reduced."""
-        own = 0 if is_summed(unit) and saved.backend.fused else saved.item
-        return unit.trained * (own + 4 * (not unit.is_whole))
+        """FSDP2 holds a unit's whole gradient, and the fp32 copy that is being reduced."""
+        return _being_added([unit], saved) if unit.is_kept else unit.trained * (saved.item + 4)
 
     flying = max(sum(map(in_flight, group)) for group in (*blocks, *([unit] for unit in units)))
-    if accumulates and not parallel.keeps_gradients:
-        gradients = state.gradients
-    else:
-        gradients = 4 * sum(unit.trained for unit in units if accumulates or is_summed(unit))
-    if parallel.keeps_weights:  # whole experts are copied only to change their dtype
-        same = (each for unit in units if unit.is_whole for each in unit.parameters)
-        uncopied = sum(each.size * each.item for each in same if each.item == each.described.parameter.itemsize)
-        resident = sum(unit.gathered_bytes for unit in units) - uncopied
+    gradients = state.gradients if accumulates else 4 * sum(unit.trained for unit in units if unit.is_kept)
+    if parallel.keeps_weights:
+        resident = sum(unit.gathered_bytes for unit in units if not unit.is_kept)
         return _Passing(gradients, resident, resident, flying)
     # FSDP2 gathers one block ahead, and the decoder's own unit for the whole pass.
     window = (1 + parallel.prefetch) * max(sum(unit.gathered_bytes for unit in block) for block in blocks)

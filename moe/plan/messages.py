@@ -35,27 +35,30 @@ def counting_passes(config: Config) -> int:
 
 def _add_weights(traffic: Traffic, config: Config, unit: Unit) -> None:
     parallel, layout, count = config.parallel, config.layout, config.micro_batches
-    if unit.parameters:
-        gathers = 1 if parallel.keeps_weights else 2 * count + counting_passes(config)
-        traffic.add_ring("all_gather", unit.ranks, unit.gathered_bytes, gathers)
-    if unit.trained:
-        traffic.add_ring("reduce_scatter", unit.ranks, 4 * unit.trained, 1 if parallel.keeps_gradients else count)
-        copies = range(0, layout.replicate * layout.shard, layout.shard)
-        traffic.add_ring(
-            "all_reduce", copies, 4 * unit.trained / len(unit.ranks), 1 if parallel.keeps_weights else count
-        )
+    gathers = 1 if parallel.keeps_weights else 2 * count + counting_passes(config)
+    copies = range(0, layout.replicate * layout.shard, layout.shard)
+    # What is kept travels a parameter at a time.
+    for part in [unit._replace(parameters=[each]) for each in unit.parameters] if unit.is_kept else [unit]:
+        if part.parameters:
+            traffic.add_ring("all_gather", part.ranks, part.gathered_bytes, gathers)
+        if part.trained:
+            traffic.add_ring("reduce_scatter", part.ranks, 4 * part.trained, 1 if part.is_kept else count)
+            shard = 4 * part.trained / len(part.ranks)
+            traffic.add_ring("all_reduce", copies, shard, 1 if parallel.keeps_weights else count)
 
 
 def _add_tokens(traffic: Traffic, config: Config, layers: int) -> None:
     """A pass sends hidden states and their slots, and gets hidden states back. Backward does the reverse."""
-    ranks, backward = range(config.layout.ep), layers * config.micro_batches
+    ranks, chunks = range(config.layout.ep), config.parallel.chunks
+    backward = layers * chunks * config.micro_batches
     again = backward * config.model.recomputes("mlp")
-    forward = backward + again + layers * counting_passes(config)
-    hidden = rows_per_peer(config) * config.model.hidden * DTYPES[config.trainer.precision].itemsize
-    slots = rows_per_peer(config) * 2 * config.topk.k * 4
+    forward = backward + again + layers * chunks * counting_passes(config)
+    rows = rows_per_peer(config) / chunks
+    hidden = rows * config.model.hidden * DTYPES[config.trainer.precision].itemsize
+    slots = rows * 2 * config.topk.k * 4
     if config.parallel.dispatcher == "all_gather":
-        # A recomputation ends with the last tensor that backward needs, and so before the way back.
-        for kind, times, spared in (("all_gather", forward, 0), ("reduce_scatter", backward, again)):
+        # A recomputation ends with the last tensor that backward needs, and so before the last way back.
+        for kind, times, spared in (("all_gather", forward, 0), ("reduce_scatter", backward, again // chunks)):
             traffic.add_ring(kind, ranks, len(ranks) * slots, times)
             traffic.add_ring(kind, ranks, len(ranks) * hidden, forward + backward - spared)
         return

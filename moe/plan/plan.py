@@ -1,18 +1,20 @@
 """A run's plan: its size, memory, arithmetic, traffic and checkpoints, and whether it fits."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 
+from moe.config.layout import ParallelConfig
 from moe.config.schema import Config
 from moe.model.decoder import Decoder
 from moe.model.flops import flops_per_token
 from moe.model.lora.adapters import base_names
 from moe.plan.devices import device_memory, host_memory
-from moe.plan.dispatch import rows_per_peer
+from moe.plan.dispatch import all_gather_pays, rows_per_peer
 from moe.plan.memory import Memory, peak_memory
 from moe.plan.messages import step_traffic
 from moe.plan.shards import Unit, units_of
@@ -26,6 +28,7 @@ from moe.training.resolve import resolve_sums
 
 _DEFAULT_MEMORY = 80 * GIB
 _USABLE = 0.9  # of a device; the rest is for its context, the collectives' buffers and the allocator's gaps
+_MAX_LOAD = 2.0
 _AUTO_BACKENDS = {("cuda", "bf16"): "triton", ("npu", "bf16"): "npu", ("npu", "fp32"): "npu"}
 
 
@@ -60,7 +63,7 @@ class Plan:
         return self.fullest.memory
 
     def fits(self, available: float) -> bool:
-        return self.memory.total <= _USABLE * available
+        return _fits(self.memory, available)
 
     @property
     def params_total(self) -> int:
@@ -117,18 +120,41 @@ def make_plan(config: Config, vocab_size: int, available: float = _DEFAULT_MEMOR
 
 
 def plan_for(config: Config, decoder: Decoder, available: float) -> Plan:
-    """Decides `parallel.keep_unsharded=auto`, the only `auto` that `config` may have. Any layout shares a `decoder`."""
-    asked, held = config.parallel.keep_unsharded, held_by_each(config, decoder)
-    for keep in [asked] if asked != "auto" else ["all", "weights", "none"] if config.layout.sharded else ["none"]:
-        chosen = replace(config, parallel=replace(config.parallel, keep_unsharded=keep))
-        if (plan := Plan(chosen, decoder, [_place(chosen, *each) for each in enumerate(held)])).fits(available):
-            break
-    return plan
+    """Decides those of `parallel`, the only `auto`s that `config` may have. Any layout shares a `decoder`."""
+    held = held_by_each(config, decoder)
+    *faster, leanest = (replace(config, parallel=parallel) for parallel in _fastest_first(config))
+    for chosen in faster:
+        places = list(takewhile(lambda place: _fits(place.memory, available), _places(chosen, held)))
+        if len(places) == len(held):
+            return Plan(chosen, decoder, places)
+    return Plan(leanest, decoder, list(_places(leanest, held)))
 
 
-def _place(config: Config, number: int, decoder: Decoder) -> Place:
-    units = units_of(config, decoder)
-    return Place(number, decoder, units, peak_memory(config, number, decoder, units))
+def _fastest_first(config: Config) -> Iterator[ParallelConfig]:
+    """What its `auto`s may become. The last needs the least memory."""
+    asked = config.parallel
+    # With one micro-batch there is little to save, and FSDP2 hides its collectives behind the passes.
+    is_open = asked.keep_unsharded == "auto" and config.layout.sharded and config.micro_batches > 1
+    for keep in ("all", "weights", "none") if is_open and asked.chunks == 1 else (asked.plainest().keep_unsharded,):
+        if asked.dispatcher == "auto" and asked.max_load is None and all_gather_pays(config):
+            bound = _MAX_LOAD if config.layout.ep > _MAX_LOAD else None
+            yield replace(asked, keep_unsharded=keep, dispatcher="all_gather", max_load=bound)
+        yield replace(asked.plainest(), keep_unsharded=keep)
+
+
+def decided(config: Config, vocab_size: int) -> Config:
+    """For `resolve`, where one rank speaks for all and nothing is refused."""
+    return replace(config, parallel=make_plan(config, vocab_size, default_memory(config)[0]).config.parallel)
+
+
+def _places(config: Config, held: Sequence[Decoder]) -> Iterator[Place]:
+    for number, decoder in enumerate(held):
+        units = units_of(config, decoder)
+        yield Place(number, decoder, units, peak_memory(config, number, decoder, units))
+
+
+def _fits(memory: Memory, available: float) -> bool:
+    return memory.total <= _USABLE * available
 
 
 def default_memory(config: Config) -> tuple[float, str]:

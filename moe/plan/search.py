@@ -13,6 +13,7 @@ from moe.runs.stored_config import show
 
 _WITHIN, _BETWEEN = 300e9, 45e9  # bytes a second from one GPU: over NVLink, and over its 400 Gb/s link to other nodes
 _RECOMPUTED = {False: 0, "attention": 0.5, "mlp": 0.5, True: 1}  # of the forward pass, which is a third of the FLOPs
+_OPEN: dict[str, Any] = {"keep_unsharded": "auto", "dispatcher": "auto", "max_load": None}
 _DEEPEST, _SHOWN = 16, 10
 
 
@@ -78,14 +79,14 @@ def _leaner(config: Config, layout: dict[str, Any]) -> Iterator[Config]:
     divided = ((1, cp) for cp in _divisors(config.model.heads))
     for micro_batch, cp in dict.fromkeys([(config.micro_batch, 1), *divided]):
         try:
-            parallel = replace(config.parallel, **layout, cp=cp, keep_unsharded="auto")
+            parallel = replace(config.parallel, **layout, **_OPEN, cp=cp)
             yield replace(config, parallel=parallel, data=replace(config.data, micro_batch=micro_batch))
         except UserError:  # the config's own checks say which layouts can work
             continue
 
 
 def _overrides(config: Config) -> str:
-    names = ("replicate", "pp", "pp_interleave", "pp_layers", "ep", "cp", "keep_unsharded")
+    names = ("replicate", "pp", "pp_interleave", "pp_layers", "ep", "cp", *_OPEN)
     values = {f"parallel.{name}": getattr(config.parallel, name) for name in names}
     values |= {"data.micro_batch": config.micro_batch, "model.recompute": config.model.recompute}
     return " ".join(f"{key}={show(value)}" for key, value in values.items())

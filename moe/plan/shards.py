@@ -36,7 +36,7 @@ class Unit(NamedTuple):
     parameters: list[Held]
     ranks: range  # that share them
     is_experts: bool
-    is_whole: bool  # experts that FSDP2 never sees
+    is_kept: bool  # by `moe.parallel.keeping`, in place of FSDP2
 
     @property
     def gathered_bytes(self) -> int:
@@ -52,6 +52,7 @@ def units_of(config: Config, decoder: Decoder) -> list[Unit]:
     """The decoder's own is the last, and may be empty."""
     layout, precision = config.layout, MixedPrecision(config)
     left = {each.parameter: each for each in described_parameters(decoder)}
+    keeps_all = layout.sharded and config.parallel.keeps_gradients
     experts = {layer.experts for layer in decoder.moe_layers()}
 
     def held(described: Described, ep: int, ranks: int) -> Held:
@@ -66,7 +67,7 @@ def units_of(config: Config, decoder: Decoder) -> list[Unit]:
     def unit(module: nn.Module) -> Unit:
         ranks = range(0, layout.shard, layout.ep if module in experts else 1)
         parameters = [held(left.pop(each), ranks.step, len(ranks)) for each in module.parameters() if each in left]
-        is_whole = module in experts and len(ranks) == 1 and config.parallel.keeps_weights
-        return Unit(module, parameters, ranks, module in experts, is_whole)
+        is_whole = module in experts and len(ranks) == 1 and layout.sharded and config.parallel.keeps_weights
+        return Unit(module, parameters, ranks, module in experts, is_whole or keeps_all)
 
     return [*(unit(module) for stage in stages_of(decoder) for module in reversed(stage)), unit(decoder)]

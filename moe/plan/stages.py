@@ -1,6 +1,7 @@
 """What the ranks at one place in a pipeline hold, and for how long. Without a pipeline there is one such place."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -12,10 +13,14 @@ from moe.model.stages import pipeline_stages
 
 def held_by_each(config: Config, decoder: Decoder) -> list[Decoder]:
     """For each of the `parallel.pp` places, the decoder that its ranks would keep."""
-    pp, stages, held = config.parallel.pp, pipeline_stages(config, decoder), []
-    for place in range(pp):
-        held.append(copy.deepcopy(decoder, {id(block): block for block in decoder.blocks()}))
-        held[-1].keep(stages[place::pp])
+    return _held_by_each(decoder, tuple(pipeline_stages(config, decoder)), config.parallel.pp)
+
+
+@functools.lru_cache(2)  # a search asks again and again
+def _held_by_each(decoder: Decoder, stages: tuple[range, ...], pp: int) -> list[Decoder]:
+    held = [copy.deepcopy(decoder, {id(block): block for block in decoder.blocks()}) for _ in range(pp)]
+    for place, each in enumerate(held):
+        each.keep(list(stages[place::pp]))
     return held
 
 

@@ -23,12 +23,19 @@ def labelled(facts: dict[str, str]) -> str:
 def describe_step(config: Config) -> dict[str, str]:
     trainer, data = config.trainer, config.data
     return {
-        "Layout": f"{trainer.num_nodes} node(s) x {trainer.devices} {trainer.accelerator} device(s): {config.layout}"
-        + f", keep_unsharded={config.parallel.keep_unsharded}" * config.layout.sharded,
+        "Layout": f"{trainer.num_nodes} node(s) x {trainer.devices} {trainer.accelerator} device(s): {config.layout}",
+        **({"Sharding": describe_choices(config)} if config.layout.sharded else {}),
         "Compute": f"{trainer.precision}, backend={config.backend.name}, optim={config.optim.name}",
         "Batch": f"{data.global_batch * data.seq_len:,} tokens per step; each rank accumulates "
         f"{config.micro_batches} micro-batch(es) of {micro_tokens(config):,}",
     }
+
+
+def describe_choices(config: Config) -> str:
+    """The keys of `parallel` that a plan may decide, where they matter."""
+    names = ["keep_unsharded", *["dispatcher", "max_load"] * (config.layout.ep > 1)]
+    values = {name: getattr(config.parallel, name) for name in names}
+    return " ".join(f"parallel.{name}={value}" for name, value in values.items() if value is not None)
 
 
 def describe_blocks(parts: Sequence[range]) -> str:

@@ -30,7 +30,9 @@ BOOKKEEPING = (
 AUTOMATIC = (
     "backend.name",
     "backend.permute_fusion",
+    "parallel.dispatcher",
     "parallel.keep_unsharded",
+    "parallel.max_load",
     "trainer.accelerator",
     "trainer.precision",
     "trainer.grad_precision",

@@ -11,7 +11,7 @@ from moe.data.stream import Batch, TokenStream
 from moe.model.decoder import DecoderOutput
 from moe.model.weights import WeightSource
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
-from moe.parallel.meshes import ALONE
+from moe.parallel.meshes import ALONE, Meshes
 from moe.runs.expert_load import ExpertLoad
 from moe.training.building import materialize, outline_decoder
 from moe.training.callbacks.stopper import Stop
@@ -55,7 +55,7 @@ class LanguageModel(LightningModule):
     def configure_model(self) -> None:
         if not next(self.decoder.parameters()).is_meta:
             return
-        device, meshes = self.trainer.strategy.root_device, getattr(self.trainer.strategy, "meshes", None)
+        device, meshes = self.trainer.strategy.root_device, self._meshes
         self.speedometer = Speedometer(self.config, self.decoder, device)  # while it still has all its blocks
         self.precision = materialize(self.decoder, self.config, device, meshes, self._weights)
         self.groups = ALONE if meshes is None else meshes.groups
@@ -75,12 +75,12 @@ class LanguageModel(LightningModule):
     def on_fit_start(self) -> None:
         self.biases = BiasUpdate(self.decoder, self.config, self.groups)
         self.objective = self.configure_objective()
-        self.runner = build_runner(self.config, self.decoder, self.device, self._pipeline)
+        self.runner = build_runner(self.config, self.decoder, self.device, self._meshes, self._pipeline)
         self.guard = DivergenceGuard(self.device)
 
     def teardown(self, stage: str) -> None:
         """Frees the device's memory that Lightning does not know of."""
-        self.runner = EagerStep()
+        self.runner = EagerStep()  # before the process group goes, whose collectives a graph may hold
         self.precision.release()
 
     def forward(self, batch: Batch, with_routing: bool = False, **options: Any) -> DecoderOutput:
@@ -147,6 +147,10 @@ class LanguageModel(LightningModule):
         require_finite(metrics, self.global_step)
         self.metrics |= metrics
         self.log_dict(metrics, logger=False)  # the loggers get `self.metrics`, which Lightning has not rounded to fp32
+
+    @property
+    def _meshes(self) -> Meshes | None:
+        return getattr(self.trainer.strategy, "meshes", None)
 
     @property
     def _stream(self) -> TokenStream:

@@ -1,6 +1,7 @@
 """Deciding every `auto` of a config against this machine and what its parts can do, before a model is built."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 from moe.config.schema import Config
@@ -17,8 +18,15 @@ log = logging.getLogger(__name__)
 _MOST_SUMMANDS = 8  # of a bf16 sum, whose rounding error grows with the root of their number
 
 
-def resolve(config: Config) -> Config:
-    """What will run. A speed-up that this run cannot have is dropped, so that one recipe suits every layout."""
+def unplanned(config: Config) -> Config:
+    return replace(config, parallel=config.parallel.plainest())
+
+
+def resolve(config: Config, fit: Callable[[Config], Config] = unplanned) -> Config:
+    """What will run. A speed-up that this run cannot have is dropped, so that one recipe suits every layout.
+
+    `fit` decides the keys of `parallel` that depend on the devices' memory, and may refuse the run.
+    """
     config = resolve_device(config)
     trainer = config.trainer
     activation = Activation(config.moe.activation, config.moe.activation_limit)
@@ -33,7 +41,8 @@ def resolve(config: Config) -> Config:
         log.info(f"Summing gradients in fp32: a sum in bf16 {why}.")
     if not config.trains("router") and config.balance.bias_rate:
         log.info("The router is frozen, so its selection bias stays as it is too.")
-    trainer = replace(trainer, grad_precision=resolve_sums(config), cuda_graph=_resolve_graph(config, workload))
+    config = fit(replace(config, trainer=replace(trainer, grad_precision=resolve_sums(config))))
+    trainer = replace(config.trainer, cuda_graph=_resolve_graph(config, workload))
     return resolve_npu_options(replace(config, trainer=trainer), workload.device)
 
 
@@ -67,18 +76,36 @@ def _resolve_graph(config: Config, workload: Workload) -> bool:
             "micro-batch. If that is safe, trainer.cuda_graph=true is faster."
         )
         return False
+    if asked == "auto" and _has_collectives(config):
+        log.info("Running without a CUDA graph, which would hold NCCL's collectives. trainer.cuda_graph=true tries it.")
+        return False
     log.info("Each micro-batch runs as a CUDA graph.")
     return True
 
 
 def _graph_unsupported_reason(config: Config, workload: Workload) -> str | None:
-    if workload.device.type != "cuda" or config.layout.sharded:
-        return "it needs one unsharded GPU"
+    parallel = config.parallel
+    if workload.device.type != "cuda":
+        return "it needs a GPU"
+    if parallel.pp > 1:
+        return "a pipeline's schedule cannot be recorded"
+    if config.layout.sharded and not parallel.keeps_gradients:
+        return "a sharded run needs parallel.keep_unsharded=all"
+    if config.layout.ep > 1 and parallel.dispatcher == "all_to_all" and not config.moe.pad_to_capacity:
+        return "parallel.dispatcher=all_to_all waits for the GPU in every layer"
+    if parallel.collectives == "gloo" and _has_collectives(config):
+        return "parallel.collectives=gloo goes through the host"
     if not BACKENDS[config.backend.name].capturable(workload):
         return f"backend={config.backend.name} cannot be recorded in {config.trainer.precision} on this GPU"
     if config.debug.detect_anomaly:
         return "debug.detect_anomaly waits for the GPU after every operation"
     return None
+
+
+def _has_collectives(config: Config) -> bool:
+    """Within a micro-batch, once the weights are kept."""
+    shares_counts = config.balance.needs_global_counts and config.trainer.world_size > 1
+    return config.layout.ep > 1 or config.layout.cp > 1 or shares_counts
 
 
 def _not_known_to_be_capturable(config: Config) -> list[str]:

@@ -38,20 +38,16 @@ from moe.training.launch.ranks import TERMINATED
 from moe.training.launch.shared_folder import require_shared
 from moe.training.module import LanguageModel
 from moe.training.optim.learning_rate import LearningRate
-from moe.training.resolve import resolve
+from moe.training.resolve import resolve, unplanned
 from moe.training.strategy import build_trainer
 
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, config: Config, fit: Callable[[Config], Config] = lambda config: config) -> float | None:
-    """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead.
-
-    `fit` gets the resolved config on every rank. It may refuse it, and decides what depends on the devices' memory.
-    """
-    config = resolve(config)
+def train(job: Job, config: Config, fit: Callable[[Config], Config] = unplanned) -> float | None:
+    """The last validation loss, on the first rank. After a SIGTERM it saves, and exits instead."""
+    config = resolve(config, fit)
     check_loggers(config)
-    config = fit(config)
     # Under torchrun, each rank's Hydra has made up its own folder.
     job = replace(job, folder=on_first_rank(job.folder.resolve))
     require_shared(job.folder)

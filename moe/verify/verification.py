@@ -11,6 +11,8 @@ from torch import Tensor
 from moe.config.layer import DEFAULT_LIMITS, BackendConfig
 from moe.config.layout import ParallelConfig
 from moe.config.schema import Config
+from moe.data.tokenizer import BYTE_VOCABULARY
+from moe.plan.plan import decided
 from moe.registry import BIAS_RULES
 from moe.training.resolve import resolve
 from moe.verify.tracing import Trace, trace_step
@@ -89,7 +91,7 @@ def shrink(config: Config) -> Config:
 
 def trace_small_step(config: Config) -> tuple[Config, Trace]:
     """What each rank of `moe verify` runs. The config is the one that ran, with the launcher's number of ranks."""
-    small = shrink(resolve(config))
+    small = shrink(resolve(config, lambda known: decided(known, known.model.vocab_size or BYTE_VOCABULARY)))
     return small, trace_step(small)
 
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -5,7 +7,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe.parallel.dispatch import DISPATCHERS, BoundedDispatcher
+from moe.parallel.dispatch import DISPATCHERS, BoundedDispatcher, ChunkedDispatcher
 from moe.parallel.grad_norm import clipping_divisor, divide_gradients, gradient_norm
 from moe.registry import BACKENDS
 from tests.experts.cases import Problem, apply_backend, differentiate, make_problem, oracle
@@ -94,6 +96,37 @@ def count_host_syncs(dispatcher, pad_to):
 )
 def test_host_syncs_per_layer(on_ranks, dispatcher, pad_to, syncs):
     assert on_ranks(2, count_host_syncs, dispatcher, pad_to) == [syncs] * 2
+
+
+def order_of_events():
+    """Of two chunks: a collective of hidden states starts (s) or is waited for (w), or the experts compute (e)."""
+    problem, events, inner = make_problem(experts=8), [], DISPATCHERS["all_gather"](dist.group.WORLD, 8)
+    hidden, weights = problem.tensors["hidden"].requires_grad_(), problem.tensors["weights"]
+
+    def noted(collective):
+        def start(rows):
+            result, work = collective(rows)
+            if rows.shape[1] != hidden.shape[1]:
+                return result, work
+            events.append("s")
+            return result, SimpleNamespace(wait=lambda: (events.append("w"), work.wait()))
+
+        return start
+
+    def experts(rows, *_):
+        events.append("e")
+        (output := 2 * rows).register_hook(lambda _: events.append("e"))
+        return output
+
+    inner._gather, inner._scatter_sums = noted(inner._gather), noted(inner._scatter_sums)
+    output = ChunkedDispatcher(inner, 2).dispatch(hidden, problem.ids, weights).finish(experts)
+    events.append(" ")
+    output.sum().backward()
+    return "".join(events)
+
+
+def test_one_chunk_travels_while_the_other_computes_in_both_directions(on_ranks):
+    assert on_ranks(2, order_of_events) == ["ssweswesww ssweswesww"] * 2
 
 
 def norm_before_and_after_clipping():

@@ -143,10 +143,20 @@ BOUNDED = "parallel.dispatcher=all_gather parallel.max_load=1.5"
         (f"{LAYOUTS['ep2xfsdp2']} {ALL}", "optim.freeze=[experts,embedding,norm]"),
         (f"{LAYOUTS['ep2xfsdp2']} {ALL}", "moe=gpt_oss moe.num_experts=2 topk.k=2 balance.z_coeff=0.001"),
         (f"{LAYOUTS['ep2']} {ALL}", "model.tie_embeddings=true model.mtp_depth=1"),
+        (f"{LAYOUTS['ep2xfsdp2']} {ALL}", "moe.num_experts=6 topk.k=2 model.hidden=33 model.head_dim=8"),
+        (f"trainer.devices=4 {ALL}", "moe.num_experts=3 topk.k=2 model.hidden=34 model.head_dim=8"),
     ],
 )
 def test_keeping_weights_unsharded_equals_one_process(on_ranks, layout, model):
     check(on_ranks, layout, model)
+
+
+@pytest.mark.parametrize("dispatcher", ["parallel.dispatcher=all_to_all", "parallel.dispatcher=all_gather", BOUNDED])
+@pytest.mark.parametrize(
+    ("others", "init"), [("", initialize), ("model.recompute=true", crowding_the_first_experts)]
+)
+def test_tokens_that_travel_in_chunks_equal_one_process(on_ranks, dispatcher, others, init):
+    check(on_ranks, f"{LAYOUTS['ep4']} parallel.chunks=3 {dispatcher} {others}", "balance=seq_aux topk.k=2", init)
 
 
 def buffers_and_traces(config, init):

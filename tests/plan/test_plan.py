@@ -44,7 +44,8 @@ LATENT = (
 
 
 def configure(*overrides):
-    return compose([*" ".join(overrides).split(), "trainer.grad_precision=fp32", "trainer.cuda_graph=false"])
+    plain = ["parallel.keep_unsharded=none", "parallel.dispatcher=all_to_all"]
+    return compose([*plain, *" ".join(overrides).split(), "trainer.grad_precision=fp32", "trainer.cuda_graph=false"])
 
 
 def plan_of(config):
@@ -77,7 +78,8 @@ def measure(config):
     gc.collect()  # the profiler remembers an earlier measurement's tensors, and would subtract those freed in this one
     with profile(profile_memory=True) as profiler:
         cpu = torch.device("cpu")
-        runner = build_runner(config, model, cpu, groups.pipeline and Pipeline(config, model, groups.pipeline, cpu))
+        pipeline = groups.pipeline and Pipeline(config, model, groups.pipeline, cpu)
+        runner = build_runner(config, model, cpu, meshes, pipeline)
         with precision.installed():
             totals = runner(objective, 1, batches)
         optimizer.step()
@@ -252,6 +254,25 @@ def test_auto_keeps_as_much_unsharded_as_fits(monkeypatch):
         needed = plan_of(configure(layout + keep)).memory.total
         monkeypatch.setattr(devices, "host_memory", lambda needed=needed: 4 * needed / 0.89)
         assert fitted(configure(layout + "auto")).parallel.keep_unsharded == keep
+
+
+@pytest.mark.parametrize(
+    ("overrides", "dispatcher", "max_load"),
+    [
+        ("", "all_gather", 2),  # a token visits 5.3 of the 8 ranks
+        ("parallel.ep=2", "all_gather", None),  # its buffers hold two shares anyway
+        ("topk.k=2", "all_to_all", None),
+        ("topk.k=2 parallel.max_load=3", "all_gather", 3),
+        ("trainer.devices=4 trainer.num_nodes=2", "all_to_all", None),
+        ("trainer.accelerator=cpu", "all_to_all", None),
+    ],
+)
+def test_auto_takes_all_gather_where_it_pays(overrides, dispatcher, max_load):
+    layout = "parallel=ep trainer.devices=8 trainer.accelerator=cuda moe.num_experts=128 topk.k=8"
+    parallel = plan_of(
+        configure(SCALED, layout, "data.micro_batch=1 parallel.dispatcher=auto", overrides)
+    ).config.parallel
+    assert (parallel.dispatcher, parallel.max_load) == (dispatcher, max_load)
 
 
 def test_a_run_that_is_told_not_to_check_trains_and_stores_what_auto_became(tmp_path, monkeypatch):

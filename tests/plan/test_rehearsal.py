@@ -26,7 +26,8 @@ VOCABULARY = 301
 
 
 def configure(*overrides):
-    config = compose([*SMALL, "data.global_batch=8", "data.micro_batch=1", *" ".join(overrides).split()])
+    plain = ["data.global_batch=8", "data.micro_batch=1", "parallel.keep_unsharded=none"]
+    config = compose([*SMALL, *plain, *" ".join(overrides).split()])
     return resolve_alone(config, VOCABULARY)
 
 
@@ -77,7 +78,7 @@ def counted_on_the_wire(config):
     [
         ("parallel=hsdp optim=muon trainer.precision=bf16", 0),
         ("parallel=ep parallel.ep=2 parallel.dispatcher=all_gather balance=global_aux model.recompute=true", 0),
-        ("parallel=ep moe.capacity_factor=1.0 moe.pad_to_capacity=true", 0),
+        ("parallel=ep moe.capacity_factor=1.0 moe.pad_to_capacity=true parallel.keep_unsharded=all", 0),
         ("parallel=ep topk.k=2 data.seq_len=1024", 0.03),  # each rank draws its own routing
     ],
 )
@@ -96,6 +97,7 @@ def test_it_reports_the_bytes_that_real_ranks_send(on_ranks, overrides, toleranc
         "parallel=ep parallel.ep=2 parallel.dispatcher=all_gather balance=global_aux model.recompute=true",
         "parallel=ep parallel.replicate=2 parallel.keep_unsharded=weights model.mtp_depth=1 model.recompute=mlp",
         "parallel.ep=4 parallel.keep_unsharded=all optim=muon moe.capacity_factor=1.0 moe.pad_to_capacity=true",
+        "parallel.ep=2 parallel.dispatcher=all_gather parallel.chunks=2 parallel.keep_unsharded=all model.recompute=true",
         "lora.rank=2 trainer.precision=bf16",
         "parallel.pp=2 parallel.cp=2 model.tie_embeddings=true model.recompute=attention",
         "parallel.pp=2 parallel.pp_interleave=2 model.layers=4 model.vocab_size=4096 balance=global_aux",
@@ -121,7 +123,7 @@ def test_with_everything_kept_eight_micro_batches_gather_and_reduce_no_more_than
 
     one, weights = traffic("all", 1), traffic("weights", 8)
     assert traffic("all", 8) == one and all(calls for calls, _ in one)
-    assert weights[:2] == one[:2] and weights[2][0] == 8 * one[2][0]
+    assert weights[:2] == traffic("weights", 1)[:2] and weights[2][1] == 8 * one[2][1]
 
 
 @pytest.mark.parametrize("dispatcher", ["all_to_all", "all_gather"])

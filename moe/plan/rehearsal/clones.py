@@ -51,14 +51,14 @@ class _Clones(PythonGroup):
     def all_gather_single(self, whole: Tensor, part: Tensor, *_: Any) -> dist.Work:
         self._traffic.add_ring("all_gather", self._ranks, whole.nbytes)
         parts = whole.view(self.size(), part.numel())
-        parts[int(part.data_ptr() == whole.data_ptr()) :].copy_(part.flatten())  # FSDP2's own part is in place
+        parts[int(part.data_ptr() == whole.data_ptr()) :].copy_(part.flatten())  # its own part may be in place
         return finished_work()
 
     @torch.no_grad()
     def reduce_scatter_single(self, part: Tensor, whole: Tensor, *_: Any) -> dist.Work:
         """The sum of this rank's parts stands for that of the ranks' first ones, and reads as much memory."""
         self._traffic.add_ring("reduce_scatter", self._ranks, whole.nbytes)
-        torch.sum(whole.view(self.size(), part.numel()), 0, out=part.view(-1))
+        part.view(-1).copy_(whole.view(self.size(), part.numel()).sum(0))  # `part` may lie in `whole`
         return finished_work()
 
     @torch.no_grad()

@@ -21,7 +21,7 @@ from moe.errors import UserError
 from moe.model.decoder import Decoder
 from moe.model.flops import peak_tokens_per_second
 from moe.plan.dispatch import micro_tokens
-from moe.plan.plan import default_memory, make_plan
+from moe.plan.plan import decided, make_plan
 from moe.plan.rehearsal.clones import among_clones
 from moe.plan.traffic import Traffic
 from moe.training.callbacks.stopper import Stopper
@@ -49,9 +49,15 @@ class Rehearsal:
 
 
 def resolve_alone(config: Config, vocab_size: int) -> Config:
-    """As the run would be resolved if each rank had a device like this one. Over gloo, ranks may share one."""
-    config = resolve(replace(config, parallel=replace(config.parallel, collectives="gloo")))
-    return replace(config, parallel=make_plan(config, vocab_size, default_memory(config)[0]).config.parallel)
+    """As the run would be resolved if each rank had a device like this one."""
+
+    def over(collectives: str, other: Config) -> Config:
+        return replace(other, parallel=replace(other.parallel, collectives=collectives))
+
+    def fit(known: Config) -> Config:
+        return decided(over(config.parallel.collectives, known), vocab_size)
+
+    return over("gloo", resolve(over("gloo", config), fit))  # with which the ranks are let share a device
 
 
 def rehearse(config: Config, vocab_size: int, warmup: int, steps: int) -> Rehearsal:

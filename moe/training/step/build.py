@@ -1,22 +1,36 @@
 """The runner that a config asks for."""
 
+from typing import cast
+
 import torch
 
 from moe.config.schema import Config
 from moe.model.decoder import Decoder
+from moe.model.roles import described_parameters
 from moe.parallel.keeping import Keeper
-from moe.training.precision import DTYPES
+from moe.parallel.meshes import Meshes
+from moe.training.precision import MixedPrecision
 from moe.training.step.pipeline import Pipeline, PipelineStep
 from moe.training.step.runners import BoundedStep, CudaGraphStep, EagerStep, KeepingStep
 
 
-def build_runner(config: Config, decoder: Decoder, device: torch.device, pipeline: Pipeline | None) -> EagerStep:
+def build_runner(
+    config: Config, decoder: Decoder, device: torch.device, meshes: Meshes | None, pipeline: Pipeline | None
+) -> EagerStep:
     """`config` has no `auto` left, and `decoder` is on its device."""
-    if not config.layout.sharded:
-        return CudaGraphStep(device) if config.trainer.cuda_graph else EagerStep()
-    parallel = config.parallel
-    keeper = Keeper(decoder, parallel, DTYPES[config.trainer.precision]) if parallel.keeps_weights else None
-    runner = PipelineStep(pipeline, keeper) if pipeline else KeepingStep(keeper) if keeper else EagerStep()
+    parallel, passes = config.parallel, CudaGraphStep(device) if config.trainer.cuda_graph else EagerStep()
+    if meshes is None:
+        return passes
+    keeper = Keeper(decoder, meshes, parallel, _compute_dtypes(config, decoder)) if parallel.keeps_weights else None
+    if pipeline:
+        fast = eager = cast(EagerStep, PipelineStep(pipeline, keeper))
+    else:
+        fast, eager = (KeepingStep(keeper, each) if keeper else each for each in (passes, EagerStep()))
     if parallel.max_load is None or config.layout.ep == 1:
-        return runner
-    return BoundedStep(runner, decoder, parallel.max_load, device)
+        return fast
+    return BoundedStep(fast, eager, decoder, parallel.max_load, device)
+
+
+def _compute_dtypes(config: Config, decoder: Decoder) -> dict[torch.Tensor, torch.dtype]:
+    dtype_of = MixedPrecision(config).compute_dtype
+    return {each.parameter: dtype_of(each.role) for each in described_parameters(decoder)}

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any
 
 import torch
 
@@ -32,29 +32,37 @@ class EagerStep:
 
 
 class KeepingStep(EagerStep):
-    """Gathers sharded weights once for all the micro-batches."""
+    """Gathers sharded weights once for all the micro-batches, which `passes` runs."""
 
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+    def __init__(self, keeper: Keeper, passes: EagerStep) -> None:
+        self._keeper, self._passes = keeper, passes
 
     def __call__(self, objective: Objective, step: int, micro_batches: Sequence[Batch]) -> StepTotals:
+        run = self._passes.run
         with self._keeper.step():
-            objective.begin(step, micro_batches, self.run)
-            parts = [objective.differentiate(batch) for batch in micro_batches[:-1]]
+            objective.begin(step, micro_batches, run)
+            parts = [run(objective.differentiate, batch) for batch in micro_batches[:-1]]
             self._keeper.before_last_backward()
-            parts.append(objective.differentiate(micro_batches[-1]))
+            parts.append(run(objective.differentiate, micro_batches[-1]))
         return objective.totals(parts)
+
+    def make_room(self) -> None:
+        self._passes.make_room()
 
 
 class BoundedStep(EagerStep):
     """Trusts that every rank's slots fit its buffers, and looks once, after the step. If any did not, all run it again.
 
     Overflows come in spells. So the steps after one count their slots, until there is one that would have fitted.
+    Those wait for the device, and so go to `eager`.
     """
 
-    def __init__(self, runner: EagerStep, decoder: Decoder, max_load: float, device: torch.device) -> None:
-        self._runner, self._decoder, self._max_load = runner, decoder, max_load
-        self._dispatchers = [cast(BoundedDispatcher, layer.dispatcher) for layer in decoder.moe_layers()]
+    def __init__(
+        self, fast: EagerStep, eager: EagerStep, decoder: Decoder, max_load: float, device: torch.device
+    ) -> None:
+        self._fast, self._eager, self._decoder, self._max_load = fast, eager, decoder, max_load
+        dispatchers: list[Any] = [layer.dispatcher for layer in decoder.moe_layers()]
+        self._dispatchers: list[BoundedDispatcher] = [getattr(each, "inner", each) for each in dispatchers]
         self._overflowed = torch.zeros((), dtype=torch.bool, device=device)
         self._trusting = True
         for dispatcher in self._dispatchers:
@@ -63,7 +71,7 @@ class BoundedStep(EagerStep):
     def __call__(self, objective: Objective, step: int, micro_batches: Sequence[Batch]) -> StepTotals:
         self._overflowed.zero_()
         self._trust(self._trusting)
-        totals = self._runner(objective, step, micro_batches)
+        totals = (self._fast if self._trusting else self._eager)(objective, step, micro_batches)
         self._trust(False)  # validation cannot be repeated
         trusted, self._trusting = self._trusting, not sum_over_ranks(self._overflowed.int())
         if self._trusting or not trusted:
@@ -73,7 +81,11 @@ class BoundedStep(EagerStep):
             "the slots. It is run again with larger buffers, which the next steps keep while they need them."
         )
         self._decoder.zero_grad()
-        return self._runner(objective, step, micro_batches)
+        self.make_room()
+        return self._eager(objective, step, micro_batches)
+
+    def make_room(self) -> None:
+        self._fast.make_room()
 
     def _trust(self, trusting: bool) -> None:
         for dispatcher in self._dispatchers:
