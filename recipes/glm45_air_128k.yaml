@@ -1,11 +1,14 @@
 # @package _global_
 # GLM-4.5-Air on sequences of 131,072 tokens, each divided between two of 128 GPUs of 80 GB.
-# Set data.path and data.tokenizer, and init_from to lengthen the context of a model that is trained.
+# Set data.path, and init_from to lengthen the context of a model that is trained.
 defaults:
   - glm45_air
 
 parallel:
   cp: 2
+  # These two hold less, and their waits are short beside a block of this many tokens.
+  dispatcher: all_to_all
+  prefetch: false
 data:
   seq_len: 131072
   global_batch: 128

@@ -1,6 +1,6 @@
 # @package _global_
 # Mixtral-8x7B on 32 GPUs of 80 GB.
-# Set data.path and data.tokenizer. The vocabulary is the released one, and the tokenizer's may be no larger.
+# Set data.path. The vocabulary is the released one, and another tokenizer's may be no larger.
 defaults:
   - override /moe: mixtral
   - override /model: mixtral_8x7b
@@ -9,6 +9,7 @@ defaults:
 parallel:
   ep: 8
 data:
+  tokenizer: mistralai/Mixtral-8x7B-v0.1
   seq_len: 4096
   global_batch: 1024
   micro_batch: 1

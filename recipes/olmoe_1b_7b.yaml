@@ -1,6 +1,6 @@
 # @package _global_
 # OLMoE-1B-7B on 8 GPUs of 80 GB.
-# Set data.path and data.tokenizer. The vocabulary is the released one, and the tokenizer's may be no larger.
+# Set data.path. The vocabulary is the released one, and another tokenizer's may be no larger.
 defaults:
   - override /moe: olmoe
   - override /model: olmoe_1b_7b
@@ -9,6 +9,7 @@ defaults:
 parallel:
   ep: 8
 data:
+  tokenizer: allenai/OLMoE-1B-7B-0924
   seq_len: 4096
   global_batch: 1024
   micro_batch: 4

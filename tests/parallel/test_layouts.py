@@ -152,9 +152,7 @@ def test_keeping_weights_unsharded_equals_one_process(on_ranks, layout, model):
 
 
 @pytest.mark.parametrize("dispatcher", ["parallel.dispatcher=all_to_all", "parallel.dispatcher=all_gather", BOUNDED])
-@pytest.mark.parametrize(
-    ("others", "init"), [("", initialize), ("model.recompute=true", crowding_the_first_experts)]
-)
+@pytest.mark.parametrize(("others", "init"), [("", initialize), ("model.recompute=true", crowding_the_first_experts)])
 def test_tokens_that_travel_in_chunks_equal_one_process(on_ranks, dispatcher, others, init):
     check(on_ranks, f"{LAYOUTS['ep4']} parallel.chunks=3 {dispatcher} {others}", "balance=seq_aux topk.k=2", init)
 

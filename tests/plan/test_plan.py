@@ -210,7 +210,7 @@ def test_the_command_judges_a_given_device(capsys, gib, verdict):
 
 def test_the_command_plans_for_gpus_that_are_not_here(capsys, monkeypatch):
     monkeypatch.setattr("moe.plan.plan.present_accelerator", lambda: "cpu")
-    command.main(["recipe=glm45_355b"])
+    command.main(["recipe=glm45_355b", "model.mtp_depth=0"])
     output = capsys.readouterr().out
     assert "352,797,814,784 total" in output and "bf16, backend=triton" in output and "of 80.0 GiB" in output
 

@@ -97,7 +97,8 @@ def test_it_reports_the_bytes_that_real_ranks_send(on_ranks, overrides, toleranc
         "parallel=ep parallel.ep=2 parallel.dispatcher=all_gather balance=global_aux model.recompute=true",
         "parallel=ep parallel.replicate=2 parallel.keep_unsharded=weights model.mtp_depth=1 model.recompute=mlp",
         "parallel.ep=4 parallel.keep_unsharded=all optim=muon moe.capacity_factor=1.0 moe.pad_to_capacity=true",
-        "parallel.ep=2 parallel.dispatcher=all_gather parallel.chunks=2 parallel.keep_unsharded=all model.recompute=true",
+        "parallel.ep=2 parallel.dispatcher=all_gather parallel.chunks=2 parallel.keep_unsharded=all "
+        "model.recompute=mlp",
         "lora.rank=2 trainer.precision=bf16",
         "parallel.pp=2 parallel.cp=2 model.tie_embeddings=true model.recompute=attention",
         "parallel.pp=2 parallel.pp_interleave=2 model.layers=4 model.vocab_size=4096 balance=global_aux",

@@ -121,12 +121,24 @@ def test_arguments_and_flags_stay():
         assert set(flags[name]) >= set(old)
 
 
+# docs/recipes.md tells of these.
+RETUNED = {
+    **dict.fromkeys(("recipe=mixtral_8x7b", "recipe=olmoe_1b_7b"), "data.tokenizer"),
+    **dict.fromkeys(("recipe=deepseek_v3", "recipe=glm45_355b", "recipe=glm45_air"), "data.tokenizer data.micro_batch"),
+    "recipe=qwen3_30b": "data.tokenizer balance.global_counts model.recompute trainer.cuda_graph",
+}
+
+
 def test_the_same_overrides_compose_the_same_config():
     for overrides, old in facts("configs").items():
         new = asdict(compose(overrides.split()))
         old["trainer"]["cuda_graph"] = "auto"  # which changes the speed, and no result
         if old["trainer"]["grad_precision"] == "bf16":  # a recipe's wish, which was dropped where it could not be had
             old["trainer"]["grad_precision"] = "auto"
+        old["parallel"]["dispatcher"] = "auto"  # likewise
+        for key in RETUNED.get(overrides.partition(" ")[0], "").split():
+            group, name = key.split(".")
+            del old[group][name]
         for group, keys in old.items():
             kept = {key: new[group][key] for key in keys} if isinstance(keys, dict) else new[group]
             assert kept == keys, overrides

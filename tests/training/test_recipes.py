@@ -39,7 +39,7 @@ def test_has_the_released_size_and_fits_as_documented(recipe):
         for backend in ("triton", "sonicmoe", "grouped_mm")
         for config in [compose([f"recipe={recipe}", "trainer.accelerator=cuda", f"backend={backend}"])]
     )
-    assert fused.params_total == PARAMETERS[recipe]
+    assert fused.params_total - sum(each.numel() for each in fused.decoder.mtp.parameters()) == PARAMETERS[recipe]
     assert fused.fits(80 * GIB) and sonic.fits(80 * GIB) and unfused.fits(80 * GIB)
     (row,) = (line for line in (ROOT / "docs/recipes.md").read_text().splitlines() if line.startswith(f"| `{recipe}`"))
     assert row.endswith(f"| {fused.memory.total / GIB:.0f} | {unfused.memory.total / GIB:.0f} |")
@@ -49,6 +49,19 @@ def test_has_the_released_size_and_fits_as_documented(recipe):
 def test_trains_when_shrunk(tmp_path, recipe):
     (row,) = train(tmp_path, f"recipe={recipe}", *SHRUNK.split())
     assert_close(row["train/loss"], math.log(320), 0.02)
+
+
+def test_a_full_size_recipes_tuning_gives_way(tmp_path):
+    def tuning(*overrides):
+        config = compose(["recipe=glm45_355b", *overrides])
+        return config.data.tokenizer, config.model.mtp_depth, config.parallel.pp
+
+    assert tuning() == ("zai-org/GLM-4.5-Base", 1, 16)
+    assert tuning("trainer.num_nodes=1", "model.vocab_size=320") == ("bytes", 1, 1)
+    with pytest.raises(UserError, match=r"parallel\.pp=16"):
+        tuning("trainer.num_nodes=1", "parallel.pp=16")
+    train(tmp_path, "trainer.max_steps=1")
+    assert tuning(f"init_from={tmp_path}") == tuning(f"resume={tmp_path}") == ("bytes", 0, 1)
 
 
 @pytest.mark.parametrize("recipe", SWEEPS)

@@ -11,6 +11,7 @@ from moe.commands.composition.init_from import adopt_architecture
 from moe.commands.composition.internals import compose_again
 from moe.commands.composition.keys import NAME_LISTS, SECTIONS, TYPES
 from moe.commands.composition.resuming import adopt_stored_run
+from moe.commands.composition.tuning import give_way, with_any_pipeline
 from moe.config.schema import Config
 from moe.config.stored import dotted_keys
 from moe.config.trainer import TrainerConfig
@@ -25,6 +26,7 @@ def to_config(composed: DictConfig, overrides: Sequence[str], own_run: Path | No
     `own_run` is the run's folder, if the command carries on what is there: in a sweep, or with `resume=auto`.
     """
     values = to_values(composed)
+    give_way(values, overrides)
     has_architecture = adopt_stored_run(values, overrides, own_run)
     for key, value in dotted_keys(values).items():
         require(value != MISSING, f"{key} needs a value here. Add {key}=... to the command.")
@@ -32,6 +34,10 @@ def to_config(composed: DictConfig, overrides: Sequence[str], own_run: Path | No
     load_plugins(values["plugins"])
     if values["init_from"] is not None and not has_architecture:
         adopt_architecture(values, overrides, lambda family: to_values(compose_again(overrides, [f"moe={family}"])))
+    return with_any_pipeline(_build, values, overrides)
+
+
+def _build(values: dict[str, Any]) -> Config:
     return Config(**{key: TYPES[key](**value) if key in SECTIONS else value for key, value in values.items()})
 
 

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from moe.commands.composition.init_from import ARCHITECTURE, THE_USERS
 from moe.commands.composition.internals import keys_of_group
 from moe.commands.composition.keys import SECTIONS, TYPES
+from moe.commands.composition.tuning import tuned_keys
 from moe.config.stored import dotted_keys
 from moe.runs.description import Description, stored_run
 from moe.runs.stored_config import AUTOMATIC, is_among, with_keys
@@ -36,6 +37,8 @@ def adopt_stored_run(values: dict[str, Any], overrides: Sequence[str], own: Path
         skipped = {*typed, *_NEVER_INHERITED, *launcher, *unknown}
         _take(values, _implied(), lambda key: not is_among(key, skipped))
         _take(values, with_keys(run.config, run.asked or {}), lambda key: not is_among(key, skipped))
+    for then in (_implied(), run.config):
+        _take(values, then, lambda key: key in tuned_keys(overrides) and not is_among(key, typed))
     if values["init_from"] is None or values["init_from"] != run.config["init_from"]:
         return False
 
