@@ -1,5 +1,6 @@
 """Writing LoRA's adapters as PEFT stores them, for the model that transformers makes of their base."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from moe.hub.layout import Layout, is_of_experts
 from moe.model.decoder import stored_tensors
 from moe.model.lora.adapters import factor_names
 from moe.model.lora.merging import Trained
+
+log = logging.getLogger(__name__)
 
 _WHOLE_ROLES = ("embedding", "norm", "router", "head")  # whose modules have no others inside, so PEFT can copy them
 _MERGE = "Leave out --adapter, which merges all that was trained into the base."
@@ -48,6 +51,8 @@ def write_adapter(
             f"transformers' {family.model_type} has no selection bias, and this run trained one. Only a run with "
             "balance.bias_rate=0 can be exported to it.",
         )
+    if depth := architecture.model.mtp_depth:
+        log.warning(f"transformers runs no multi-token prediction, so what model.mtp_depth={depth} trained is left out.")
 
     adapted = [name for name in theirs if factor_names(name)[0] in trained]
     whole = {_owner(layout, name) for name in theirs if name in trained}

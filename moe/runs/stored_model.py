@@ -118,7 +118,7 @@ def first_weights(config: Config, point: ResumePoint | None) -> tuple[WeightSour
         return None, None
     log.info(f"Starting from the weights of {config.init_from}.")
     if config.lora.rank is not None:
-        return _open_base(config.init_from, ())
+        return _open_base(config.init_from, config.model.mtp_depth, ())
     stored = open_model(config.init_from)
     on_every_rank(stored.check)
     return stored, None
@@ -139,18 +139,21 @@ def carried_origin(config: Config, resumed: Path | None) -> Origin:
 def _base_of(checkpoint: Path, progress: Progress, beneath: tuple[Path, ...]) -> WeightSource | None:
     if progress.base is None:
         return None
-    return find_base(progress.base, checkpoint, lambda place: _open_base(place, beneath))
+    mtp_depth = progress.config["model"]["mtp_depth"]
+    return find_base(progress.base, checkpoint, lambda place: _open_base(place, mtp_depth, beneath))
 
 
-def _open_base(source: str, beneath: tuple[Path, ...]) -> tuple[WeightSource, Base]:
-    """A run's folder stands for the checkpoint that is its newest now."""
+def _open_base(source: str, mtp_depth: int, beneath: tuple[Path, ...]) -> tuple[WeightSource, Base]:
+    """As much of it as a run with that `mtp_depth` reads. A run's folder stands for its newest checkpoint."""
     stored, folder = open_model(source, beneath), Path(source).expanduser()
     on_every_rank(stored.check)
     if isinstance(stored, TrainedModel):
-        weights, location = stored.weights, str(stored.checkpoint.path)
+        whole, weights, location = stored.architecture, stored.weights, str(stored.checkpoint.path)
     else:
-        weights, location = stored, str(folder.resolve()) if folder.is_dir() else source
-    return weights, {"location": location, "sha256": content_hash(weights, stored.architecture)}
+        whole, weights, location = stored.with_mtp(), stored, str(folder.resolve()) if folder.is_dir() else source
+    require(mtp_depth <= whole.model.mtp_depth, f"{source} lacks the multi-token prediction that the run adapted.")
+    used = replace(whole, model=replace(whole.model, mtp_depth=mtp_depth))
+    return weights, {"location": location, "sha256": content_hash(weights, used)}
 
 
 class _LogitsOnly(Decoder):

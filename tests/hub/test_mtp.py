@@ -63,6 +63,22 @@ def test_it_is_trained_only_when_asked_for(tmp_path, capsys):
     assert depths == [1, 0]
 
 
+def test_it_is_part_of_the_base_of_adapters(tmp_path, capsys):
+    with_mtp("glm4_moe", tmp_path)
+    base, run = tmp_path / "in", tmp_path / "run"
+    train(run, f"init_from={base}", "data.tokenizer=bytes", "model.mtp_depth=1", "lora.rank=2", "trainer.max_steps=1")
+    before, after = tensors_in(base), tensors_in(export(run, tmp_path / "out"))
+    assert torch.equal(after[f"{LAYER}enorm.weight"], before[f"{LAYER}enorm.weight"])
+    assert not torch.equal(after[f"{LAYER}self_attn.q_proj.weight"], before[f"{LAYER}self_attn.q_proj.weight"])
+    export(run, tmp_path / "adapter", "--adapter")
+    assert "model.mtp_depth=1 trained is left out" in capsys.readouterr().out
+
+    for norm, words in ((torch.ones(48), "has other weights"), (None, "lacks the multi-token prediction")):
+        edit_tensors(base, {f"{LAYER}enorm.weight": norm})
+        with pytest.raises(SystemExit, match=words):
+            export(run, tmp_path / "other")
+
+
 def test_part_of_a_layer_is_left_out_and_reported(tmp_path, capsys):
     saved("glm4_moe", tmp_path / "in")
     edit_tensors(tmp_path / "in", {f"{LAYER}eh_proj.weight": torch.ones(3)})
