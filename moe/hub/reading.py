@@ -17,7 +17,8 @@ from moe.hub.quantization import Shape, read_quantization
 from moe.model.decoder import stored_tensors
 
 _TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"]
-_SMALL_FILES = ["config.json", GENERATION, *_TOKENIZER, "chat_template.*", f"{TEMPLATES}/*.jinja"]
+_ADAPTERS = "adapter_config.json"
+_SMALL_FILES = ["config.json", _ADAPTERS, GENERATION, *_TOKENIZER, "chat_template.*", f"{TEMPLATES}/*.jinja"]
 # What transformers ignores too: a table that the config gives, and the scales of quantised activations.
 _IGNORED = re.compile(r".*\.(rotary_emb\.inv_freq|\w*activation_scale)")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -30,7 +31,12 @@ class HubModel:
         self.source = source
         folder = fetch(source, _SMALL_FILES)
         require(
-            (folder / "config.json").exists(), f"{folder} has no config.json and no checkpoints, so it holds no model."
+            not (folder / _ADAPTERS).exists(),
+            f"{source} has an {_ADAPTERS}, and we do not read PEFT's adapters. Name the run that they were exported "
+            "from, or a folder that holds only the merged model, as PEFT's merge_and_unload() makes it.",
+        )
+        require(
+            (folder / "config.json").exists(), f"{source} has no config.json and no checkpoints, so it holds no model."
         )
         self.tokenizer = str(folder) if (folder / "tokenizer.json").is_file() else None
         stored = read_json(folder / "config.json")

@@ -80,6 +80,10 @@ def test_the_adapter_is_the_merged_model_in_peft(folder, merged, tmp_path):
     assert_close(peft.PeftModel.from_pretrained(base, out)(TOKENS).logits, merged(TOKENS).logits)
     assert read_json(out / "adapter_config.json")["base_model_name_or_path"] == str(folder / "base")
     assert AutoTokenizer.from_pretrained(out).chat_template == TEMPLATE
+    for _ in ("alone", "beside a model, to which transformers would apply them"):
+        with pytest.raises(UserError, match="we do not read PEFT's adapters"):
+            moe.load_model(out)
+        shutil.copytree(folder / "base", out, dirs_exist_ok=True)
     halved = tensors_in(export(folder / "run", tmp_path / "bf16", "--adapter", "--dtype=bfloat16"))
     assert {each.dtype for each in halved.values()} == {torch.bfloat16}
 
