@@ -150,3 +150,8 @@ def test_the_plan_counts_two_bytes_for_a_frozen_weight():
 def test_mistakes(overrides, words):
     with pytest.raises(UserError, match=words):
         built(configure(overrides))
+
+
+def test_a_role_that_cannot_be_unfrozen_is_named():
+    with pytest.warns(UserWarning, match="lora.unfreeze=head does nothing. A tied head trains with"):
+        outline_decoder(configure("lora.unfreeze=head model.tie_embeddings=true"), 50)

@@ -1,5 +1,7 @@
 """The transform that gives a model its adapters."""
 
+import warnings
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -34,6 +36,9 @@ def add_adapters(model: nn.Module, config: LoraConfig) -> None:
     matrices = [each for each in described_parameters(model) if each.matrices and each.parameter.shape[-2] > 1]
     adapted = [each for each in matrices if each.role in config.roles]
     require(adapted, f"lora.roles={config.roles} names no matrix that this model has. Add attention.")
+    for role in sorted({*config.unfreeze} - {each.role for each in described_parameters(model)}):
+        tied = " A tied head trains with lora.unfreeze=embedding." if role == "head" else ""
+        warnings.warn(f"This model has no {role} of its own, so lora.unfreeze={role} does nothing.{tied}", stacklevel=1)
     for each in adapted:
         if isinstance(each.owner, nn.Linear):
             each = each._replace(owner=with_role(each.role, AdaptedLinear(each.owner)))
