@@ -1,6 +1,7 @@
 """`moe export RUN OUT [--adapter]`"""
 
 import argparse
+import datetime
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import torch
 
     from moe.data.tokenizer import Tokenizer
+    from moe.hub.origin import Origin
     from moe.hub.reading import HubModel
     from moe.runs.stored_model import TrainedModel
 
@@ -61,7 +63,7 @@ def _export_model(
         if stored.files.quantization:
             dtype = dtype or embedding_dtype(stored)
     with new_folder(out, f"export {run}") as folder:
-        model_type = write_model(folder, architecture, stored, dtype, tokenizer, stored.origin)
+        model_type = write_model(folder, architecture, stored, dtype, tokenizer, _origin(run, stored, tokenizer))
     log.info(f"Wrote a {model_type} model{'' if tokenizer else ', without a tokenizer as it came,'} to {out}")
 
 
@@ -85,9 +87,19 @@ def _export_adapter(
         )
         if tokenizer is not None:
             tokenizer.save(folder, pretrained=True)
-        stored.origin.export(folder, tokenizer.end_of_text if tokenizer else None)
+        _origin(run, stored, tokenizer).export(folder, tokenizer.end_of_text if tokenizer else None)
     fits = name or f"the model that `moe export {base['location']} OUT` writes"
     log.info(f"Wrote the adapters to {out}. PEFT loads them onto {fits}")
+
+
+def _origin(run: str, stored: "TrainedModel | HubModel", tokenizer: "Tokenizer | None") -> "Origin":
+    """A run on chats has taught the model to end its turn as the template does."""
+    from moe.data.chat.template import ChatTemplate
+    from moe.runs.stored_model import TrainedModel
+
+    if tokenizer is None or not isinstance(stored, TrainedModel) or not stored.saw_chats:
+        return stored.origin
+    return stored.origin.for_chats(tokenizer, ChatTemplate(tokenizer, run, datetime.date.today().isoformat()).ends)
 
 
 def unused_folder(given: Path) -> Path:

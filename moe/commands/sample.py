@@ -13,6 +13,7 @@ from moe.plugins import add_plugin_flag, load_plugins
 
 if TYPE_CHECKING:
     from moe.data.tokenizer import Tokenizer
+    from moe.hub.origin import Origin
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -31,8 +32,8 @@ def main(arguments: Sequence[str]) -> None:
     if stored.tokenizer is None:
         raise UserError(f"{options.run} has no tokenizer.json. Copy the one that the model was trained with into it.")
     tokenizer = load_tokenizer(stored.tokenizer)
-    prompt, ends = _prompt_and_ends(options, tokenizer)
-    ends.update(stored.origin.stop_tokens)
+    prompt, stops = _prompt_and_stops(options, tokenizer, stored.origin)
+    ends = {tokenizer.end_of_text, *stops}
     sizes = stored.architecture.model
     require(
         max(prompt) < (sizes.vocab_size or 0),
@@ -59,17 +60,19 @@ def main(arguments: Sequence[str]) -> None:
         print()
 
 
-def _prompt_and_ends(options: argparse.Namespace, tokenizer: "Tokenizer") -> tuple[list[int], set[int]]:
+def _prompt_and_stops(
+    options: argparse.Namespace, tokenizer: "Tokenizer", origin: "Origin"
+) -> tuple[list[int], list[int]]:
     """The ids that the model is given, and those at which it stops."""
     from moe.data.chat.template import ChatTemplate
 
     if not options.chat:
         # A newline, and not end-of-text, which a model that was trained on one long document has never seen.
-        return tokenizer.encode_prompt(options.prompt or "\n") or [tokenizer.end_of_text], {tokenizer.end_of_text}
+        return tokenizer.encode_prompt(options.prompt or "\n") or [tokenizer.end_of_text], origin.stop_tokens
     template = ChatTemplate(tokenizer, options.run, datetime.date.today().isoformat())
     turns = {"system": options.system, "user": options.prompt}
     text = template.prompt([{"role": role, "content": words} for role, words in turns.items() if words is not None])
-    return tokenizer.encode(text), {tokenizer.end_of_text, *(tokenizer.encode(end)[-1] for end in template.ends)}
+    return tokenizer.encode(text), origin.for_chats(tokenizer, template.ends).stop_tokens
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -52,7 +52,9 @@ def write_adapter(
             "balance.bias_rate=0 can be exported to it.",
         )
     if depth := architecture.model.mtp_depth:
-        log.warning(f"transformers runs no multi-token prediction, so what model.mtp_depth={depth} trained is left out.")
+        log.warning(
+            f"transformers runs no multi-token prediction, so what model.mtp_depth={depth} trained is left out."
+        )
 
     adapted = [name for name in theirs if factor_names(name)[0] in trained]
     whole = {_owner(layout, name) for name in theirs if name in trained}

@@ -1,11 +1,13 @@
 """What a Hugging Face checkpoint says beside its weights and its tokenizer. A run carries it to its export."""
 
 import re
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from moe.data.reading.tokenizer_files import SETTINGS
+from moe.data.tokenizer import Tokenizer
 from moe.errors import UserError, require
 from moe.hub.files import read_json, write_json
 
@@ -72,6 +74,17 @@ class Origin:
         generation = {key: value for key, value in self.generation.items() if not _OF_TOKENS.fullmatch(key)}
         return Origin(self.model_type, generation=generation)
 
+    def for_chats(self, tokenizer: Tokenizer, turn_ends: Collection[str]) -> "Origin":
+        """One that stops at the end of the assistant's turn, which a base model's source does not name.
+
+        A source that names one of `turn_ends` has left the others out on purpose: gpt-oss also ends its reasoning so.
+        """
+        stops, ends = self.stop_tokens or [tokenizer.end_of_text], {tokenizer.encode(end)[-1] for end in turn_ends}
+        if not ends or ends.intersection(stops):
+            return self
+        generation = self._generation(tokenizer.end_of_text) | {"eos_token_id": [*stops, *sorted(ends)]}
+        return replace(self, generation=generation)
+
     @property
     def stop_tokens(self) -> list[int]:
         """At which transformers' `generate` ends."""
@@ -90,11 +103,14 @@ class Origin:
             if self.templates and isinstance(default := settings.get("chat_template"), str):
                 # Beside any template in a file, transformers ignores the one in the settings.
                 (folder / "chat_template.jinja").write_text(default, encoding="utf-8")
-        ids = {key: value for key, value in self.config_ids(end_of_text).items() if value is not None}
-        write_json(folder / GENERATION, self.generation if "eos_token_id" in self.generation else ids | self.generation)
+        write_json(folder / GENERATION, self._generation(end_of_text))
         for name, text in self.templates.items():
             (folder / TEMPLATES).mkdir(exist_ok=True)
             (folder / TEMPLATES / f"{name}.jinja").write_text(text, encoding="utf-8")
+
+    def _generation(self, end_of_text: int | None) -> dict[str, Any]:
+        ids = {key: value for key, value in self.config_ids(end_of_text).items() if value is not None}
+        return self.generation if "eos_token_id" in self.generation else ids | self.generation
 
 
 def _kept(settings: dict[str, Any]) -> dict[str, Any]:

@@ -55,6 +55,8 @@ class TrainedModel:
         )
         self.lora = LoraConfig(**config.get("lora", {}))
         self.seq_len: int = config["data"]["seq_len"]
+        sources = [config["data"], *filter(None, config["data"].get("mix", {}).values())]
+        self.saw_chats = any(each.get("format") == "chat" for each in sources)
         self.tokenizer = str(path) if (path / "tokenizer.json").is_file() else config["data"]["tokenizer"]
         self.origin = Origin.of_checkpoint(path)
 

@@ -12,6 +12,7 @@ from moe.commands.main import main
 from moe.errors import UserError
 from moe.hub.origin import ORIGIN, Origin
 from moe.model import generation
+from tests.data.corpora import chat, json_lines, write
 from tests.hub.releases import edit_json, export, read_json, saved
 from tests.support import train
 
@@ -60,6 +61,30 @@ def test_sampling_stops_at_each_id_of_the_generation_config(source, monkeypatch,
     monkeypatch.setattr(generation, "predictor", lambda *_: lambda *_: torch.eye(8)[next(script)])
     main(["sample", str(source), "--prompt", "def", "--temperature", "0", "--cpu"])
     assert capsys.readouterr().out == "def ? return\n"
+
+
+def ending_turns_with(source, inner, last):
+    ends = "{{ '" + last + "' if loop.last and m.role == 'assistant' else '" + inner + "' }}"
+    (source / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}" + ends + "{% endfor %}")
+
+
+@pytest.mark.parametrize(("last", "answer"), [("<end>", "def <sep> return"), ("<sep>", "def")])
+def test_a_chat_stops_at_the_end_of_turn_that_the_source_names(source, monkeypatch, capsys, last, answer):
+    """gpt-oss ends its reasoning as it ends the earlier turns, and goes on. A base model names no end of a turn."""
+    ending_turns_with(source, "<sep>", last)
+    script = iter([6, 5, 7, 2])
+    monkeypatch.setattr(generation, "predictor", lambda *_: lambda *_: torch.eye(8)[next(script)])
+    main(["sample", str(source), "--chat", "--prompt", "def", "--temperature", "0", "--cpu"])
+    assert capsys.readouterr().out.strip() == answer
+
+
+def test_a_base_model_that_was_trained_on_chats_stops_at_the_end_of_its_turn(source, tmp_path):
+    ending_turns_with(source, "<sep>", "<sep>")
+    chats = write(tmp_path / "chats.jsonl", json_lines({"messages": chat("def", "return")} for _ in range(40)))
+    data = [f"data.path={chats}", "data.format=chat"]
+    train(tmp_path / "run", f"init_from={source}", *data, "lora.rank=2", "trainer.max_steps=1")
+    for out in (export(tmp_path / "run", tmp_path / "out"), export(tmp_path / "run", tmp_path / "a", "--adapter")):
+        assert read_json(out / "generation_config.json") == GENERATION | {"eos_token_id": [1, 2, 5]}
 
 
 def test_another_tokenizer_leaves_only_what_names_no_token(source, tmp_path):
