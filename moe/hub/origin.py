@@ -1,5 +1,6 @@
 """What a Hugging Face checkpoint says beside its weights and its tokenizer. A run carries it to its export."""
 
+import json
 import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -34,6 +35,12 @@ class Origin:
         generation, settings = (
             read_json(folder / name) if (folder / name).is_file() else {} for name in (GENERATION, SETTINGS)
         )
+        for name, content in {"config.json": config, GENERATION: generation}.items():
+            stops = content.get("eos_token_id")
+            require(
+                all(type(each) is int for each in _listed(stops)),
+                f"{folder / name} has eos_token_id={json.dumps(stops)[:60]}. Write a whole number, or a list of them.",
+            )
         templates = {}
         for path in sorted(
             path for path in (folder / TEMPLATES).glob("*.jinja") if _TEMPLATE_NAME.fullmatch(path.stem)
@@ -89,7 +96,7 @@ class Origin:
     def stop_tokens(self) -> list[int]:
         """At which transformers' `generate` ends."""
         given = self.generation.get("eos_token_id", self.token_ids.get("eos_token_id"))
-        return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, int)]
+        return [each for each in _listed(given) if isinstance(each, int)]
 
     def config_ids(self, end_of_text: int | None) -> dict[str, Any]:
         """For config.json. Null is written out, or transformers would take the ids of the family's own tokenizer."""
@@ -111,6 +118,10 @@ class Origin:
     def _generation(self, end_of_text: int | None) -> dict[str, Any]:
         ids = {key: value for key, value in self.config_ids(end_of_text).items() if value is not None}
         return self.generation if "eos_token_id" in self.generation else ids | self.generation
+
+
+def _listed(ids: Any) -> list[Any]:
+    return [] if ids is None else ids if isinstance(ids, list) else [ids]
 
 
 def _kept(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """How keys of a config.json stand for ours. Each rule goes both ways, and a family is a list of them."""
 
+import json
 import operator
 from dataclasses import dataclass
 from typing import Any, Protocol, get_args
@@ -29,7 +30,7 @@ def checked(settings: Settings, key: str, kind: Any) -> Any:
         return False
     if type(value) is int and float in kinds and abs(value) < 2**63:
         return float(value)
-    require(type(value) in kinds, f"{key}={str(value)[:60]} must be {_KINDS[kinds[0]]}.")
+    require(type(value) in kinds, f"{key}={json.dumps(value)[:60]} must be {_KINDS[kinds[0]]}.")
     return value
 
 

@@ -63,6 +63,13 @@ def test_sampling_stops_at_each_id_of_the_generation_config(source, monkeypatch,
     assert capsys.readouterr().out == "def ? return\n"
 
 
+@pytest.mark.parametrize(("file", "stops"), [("generation_config.json", ["1", 2]), ("config.json", 1.0)])
+def test_a_stop_id_that_would_never_match_is_refused(source, file, stops):
+    edit_json(source / file, {"eos_token_id": stops})
+    with pytest.raises(SystemExit, match=f"/{file} has eos_token_id=.* Write a whole number"):
+        main(["sample", str(source)])
+
+
 def ending_turns_with(source, inner, last):
     ends = "{{ '" + last + "' if loop.last and m.role == 'assistant' else '" + inner + "' }}"
     (source / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}" + ends + "{% endfor %}")
