@@ -5,7 +5,7 @@ import datetime
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from moe.errors import UserError, escaped, require
@@ -45,16 +45,22 @@ def main(arguments: Sequence[str]) -> None:
         print(f"The prompt has {len(prompt)} tokens, and the model sees the last {context}.", file=sys.stderr)
 
     device = "cpu" if options.cpu else present_accelerator()
+    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     try:
         decoder = load_decoder(stored, torch.device(device), torch.float32 if device == "cpu" else torch.bfloat16)
+        tokens = generate(predictor(decoder, tokenizer.vocab_size), prompt, context, sampling)
+        answer = itertools.islice(itertools.takewhile(lambda token: token not in ends, tokens), options.tokens)
+        _stream(itertools.chain([] if options.chat else [options.prompt], tokenizer.decode_stream(prompt, answer)))
     except torch.OutOfMemoryError:
-        raise UserError(f"{options.run} does not fit the free memory of the {device} device. Add --cpu.") from None
-    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
-    tokens = generate(predictor(decoder, tokenizer.vocab_size), prompt, context, sampling)
-    answer = itertools.islice(itertools.takewhile(lambda token: token not in ends, tokens), options.tokens)
+        raise UserError(
+            f"{options.run} and its text do not fit the free memory of the {device} device. Add --cpu."
+        ) from None
+
+
+def _stream(pieces: Iterable[str]) -> None:
     shown = escaped if sys.stdout.isatty() else str
     try:
-        for piece in itertools.chain([] if options.chat else [options.prompt], tokenizer.decode_stream(prompt, answer)):
+        for piece in pieces:
             print(shown(piece), end="", flush=True)
     finally:
         print()

@@ -4,6 +4,7 @@ import itertools
 import shutil
 import sys
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -71,6 +72,12 @@ def test_it_stops_at_the_end_of_text(folder, sample, monkeypatch):
     script = iter([*tokenizer.encode("日"), tokenizer.end_of_text, *tokenizer.encode("unread")])
     monkeypatch.setattr(generation, "predictor", lambda *_: lambda *_: torch.eye(640)[next(script)])
     assert sample(folder / "export", "--prompt", "a", "--temperature", "0") == "a日"
+
+
+def test_a_text_too_long_for_the_device_is_explained(folder, sample, monkeypatch):
+    monkeypatch.setattr(generation, "predictor", lambda *_: mock.Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(SystemExit, match=r"do not fit the free memory .* Add --cpu"):
+        sample(folder / "export")
 
 
 def test_a_terminal_gets_no_control_character(folder, sample, monkeypatch):
