@@ -140,12 +140,22 @@ MIXTRAL_BLOCK = "moe=mixtral model.qk_norm=none model.qkv_bias=false model.rotar
         ("topk.groups=2 topk.group_score_top=3", "glm4_moe, cannot express:\n  topk.group_score_top=3"),
         ("model.attention_sinks=true model.logit_scale=0.5", "attention_sinks=True .*\n  model.logit_scale=0.5"),
         ("model.dense=true", r"its MLPs have the widths \["),
-        ("moe.activation=geglu", "moe.activation=geglu"),
         (f"{MIXTRAL_BLOCK} router.scale=2", "mixtral, cannot express:\n  router.scale=2.0"),
+    ],
+)
+def test_what_no_family_can_express_is_refused(overrides, words):
+    with pytest.raises(UserError, match=words):
+        write_config(compose([*SMALL, "model.vocab_size=256", *overrides.split()]))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("moe.activation=geglu", "moe.activation=geglu"),
         (f"{MIXTRAL_BLOCK} balance=bias", "mixtral has no selection bias"),
     ],
 )
-def test_what_the_target_cannot_express_is_refused(tmp_path, overrides, words):
+def test_a_refused_export_leaves_nothing(tmp_path, overrides, words):
     train(tmp_path / "run", "trainer.max_steps=1", *overrides.split())
     with pytest.raises(SystemExit, match=words):
         export(tmp_path / "run", tmp_path / "out")

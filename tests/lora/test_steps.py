@@ -22,7 +22,7 @@ EP = "parallel=ep trainer.devices=2"
 
 
 def configure(*overrides):
-    return resolve(compose([*SMALL, "data.global_batch=8", "topk.k=4", "lora.rank=4", *" ".join(overrides).split()]))
+    return resolve(compose([*SMALL, "data.global_batch=4", "topk.k=4", "lora.rank=4", *" ".join(overrides).split()]))
 
 
 def built(config):
