@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from xopen import xopen
-
 from moe.errors import UserError
 
 _BLOCK = 1 << 18
 _PZSTD = b"\x50\x2a\x4d\x18"  # the skippable frame that pzstd starts with, which xopen does not know
-_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?!\d(1AY&SY|\x17rE8P))")  # xopen looks at these three letters alone
+# Beginnings that need no xopen, which takes the three letters "BZh" alone for bzip2.
+_PLAIN = re.compile(rb"(?!BZh\d(1AY&SY|\x17rE8P))(BZh|[\t-\r -~]{4}|[\t-\r -~]*\Z)")
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # the latter stand for the bytes that are not UTF-8
 # For the message alone: what a file is that has turned out not to be text, by where it has which bytes.
 _KINDS = {(0, b"PK\x03\x04"): "zip file", (257, b"ustar"): "tar archive", (0, b"PAR1\x15"): "compressed Parquet file"}
@@ -27,7 +26,9 @@ def read_text(path: Path, file: BinaryIO) -> Iterator[str]:
         with open(file.fileno(), "rb", closefd=False) as packed:
             start = packed.peek()
             unpacked: Any = packed
-            if not _TEXT_LIKE_BZIP2.match(start):
+            if not _PLAIN.match(start):
+                from xopen import xopen
+
                 unpacked = xopen(packed, "rb", threads=0, format="zst" if start.startswith(_PZSTD) else None)
             head = unpacked.peek(512)
             encoding = json.detect_encoding(head)
@@ -40,7 +41,7 @@ def read_text(path: Path, file: BinaryIO) -> Iterator[str]:
                 line += block.count("\n")
                 if block := block if number else block.lstrip("\ufeff"):
                     yield block
-    except UserError:
+    except (UserError, ImportError):
         raise
     except UnicodeError as error:
         raise UserError(f"{path}, line {line} or later: {error}. Save it as UTF-8.") from error
