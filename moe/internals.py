@@ -16,6 +16,8 @@ __all__ = ["compute_local_shape_and_global_offset", "guard_scalar"]
 add_to_each, multiply_each = torch._foreach_add_, torch._foreach_mul_
 norm_of_each, zero_each, copy_each = torch._foreach_norm, torch._foreach_zero_, torch._foreach_copy_
 
+scaled_mm = torch._scaled_mm  # of FP8 matrices
+
 # What every module has in its `__dict__` for PyTorch's own use.
 MODULE_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 

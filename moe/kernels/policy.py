@@ -8,13 +8,18 @@ from torch import Tensor, nn
 from moe.config.layer import RouterConfig, TopKConfig
 from moe.kernels.attention.operators import LARGEST_HEAD
 from moe.kernels.router.rule import KERNEL_SCORES, Rule
-from moe.kernels.support import runs_triton
+from moe.kernels.support import runs_fp8, runs_triton
 from moe.registry import BACKENDS
 
 
 @torch.compiler.assume_constant_result
 def _has_kernels(device: torch.device) -> bool:
     return runs_triton(device)
+
+
+@torch.compiler.assume_constant_result
+def _has_fp8(device: torch.device) -> bool:
+    return runs_fp8(device)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class KernelPolicy:
     def products(self, tensor: Tensor) -> bool:
         """The gate's and Muon's, which need tensor cores."""
         return tensor.dtype == torch.bfloat16 and self.serves(tensor)
+
+    def fp8(self, tensor: Tensor) -> bool:
+        """Casts to FP8 and their products, which are otherwise emulated."""
+        return self.products(tensor) and _has_fp8(tensor.device)
 
     def rotary(self, heads: Tensor) -> bool:
         return heads.dtype == torch.bfloat16 and heads.shape[-1] % 2 == 0 and self.serves(heads)

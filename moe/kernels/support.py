@@ -19,6 +19,22 @@ def triton_unsupported_reason(device: torch.device) -> str | None:
     return None
 
 
+def fp8_unsupported_reason(device: torch.device) -> str | None:
+    """Likewise for the FP8 kernels."""
+    if reason := triton_unsupported_reason(device):
+        return reason
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        name = torch.cuda.get_device_name(device)
+        return f"needs compute capability 8.9 or later for FP8 (H100, L40S, RTX 40), and {name} has {major}.{minor}."
+    return None
+
+
+@functools.cache
+def runs_fp8(device: torch.device) -> bool:
+    return fp8_unsupported_reason(device) is None
+
+
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
     return triton_unsupported_reason(device) is None

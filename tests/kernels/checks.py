@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from moe.kernels.experts import operators
-from moe.kernels.experts.buffers import Inputs
+from moe.kernels.experts.buffers import NO_CASTING, Inputs
 from moe.registry import BACKENDS
 from tests.experts.cases import solve
 from tests.support import assert_close
@@ -33,18 +33,18 @@ def assert_matches_reference(result, problem):
     assert_close(result, expected, TOLERANCES[problem.upstream.dtype])
 
 
-def check_operators(problem, max_slots):
+def check_operators(problem, max_slots, casting=NO_CASTING):
     tensors = {
         name: tensor.mT if problem.transposed and tensor.ndim == 3 else tensor
         for name, tensor in problem.tensors.items()
     }
     form = (problem.activation, None, problem.interleaved)
     leaves = Inputs(**{name: tensor.detach().requires_grad_() for name, tensor in tensors.items()})
-    torch.library.opcheck(operators.forward, (*leaves, problem.ids, *form, max_slots))
+    torch.library.opcheck(operators.forward, (*leaves, problem.ids, *form, max_slots, None, None, *casting))
 
     inputs = Inputs(**tensors)
-    _, pre_activation, *schedule = operators.forward(*inputs, problem.ids, *form, max_slots)
+    _, pre_activation, *schedule = operators.forward(*inputs, problem.ids, *form, max_slots, None, None, *casting)
     wanted = [tensor is not None for tensor in inputs]
     torch.library.opcheck(
-        operators.backward, (problem.upstream, *inputs, problem.ids, pre_activation, schedule, *form, wanted)
+        operators.backward, (problem.upstream, *inputs, problem.ids, pre_activation, schedule, *form, *casting, wanted)
     )

@@ -25,7 +25,7 @@ def seeded(function, *arguments):
 
 
 def fusing_on_cpu(function):
-    """Calls it with the router and the gate fused, and with the two bf16 operations that the gate needs mended."""
+    """Calls it with the policy's kernels on, and with the interpreter's bf16 and FP8 mended to be a GPU's."""
     import numpy as np
     import torch
     import triton.language as tl
@@ -33,7 +33,9 @@ def fusing_on_cpu(function):
 
     dot, narrow = InterpreterBuilder.create_dot, InterpreterBuilder.create_fp_trunc
 
-    def widened(handle):  # the interpreter holds bf16 as uint16, and would multiply those integers
+    def widened(handle):  # the interpreter holds bf16 as uint16 and would multiply those integers, and knows no FP8 NaN
+        if handle.dtype == tl.float8e4nv:
+            return TensorHandle(torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
         return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     def dot_in_fp32(builder, left, right, *others):
@@ -44,9 +46,16 @@ def fusing_on_cpu(function):
             return narrow(builder, source, target)
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
+    def to_fp8(builder, source, target, mode):  # as `cvt.rn.satfinite`; the interpreter loses a mantissa's carry
+        assert (source.dtype, target.scalar) == (tl.float32, tl.float8e4nv)
+        values = torch.tensor(source.data).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return TensorHandle(values.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    mended = {"create_dot": dot_in_fp32, "create_fp_trunc": rounded, "create_fp_to_fp": to_fp8}
     with (
-        mock.patch("moe.kernels.policy.runs_triton", lambda device: True),
-        mock.patch.multiple(InterpreterBuilder, create_dot=dot_in_fp32, create_fp_trunc=rounded),
+        mock.patch.multiple("moe.kernels.policy", runs_triton=lambda device: True, runs_fp8=lambda device: True),
+        mock.patch("moe.experts.triton.fp8_unsupported_reason", return_value=None),
+        mock.patch.multiple(InterpreterBuilder, **mended),
         np.errstate(all="ignore"),  # infinities are part of the arithmetic
     ):
         return function()

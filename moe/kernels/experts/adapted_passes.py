@@ -62,7 +62,7 @@ def run_backward(
 
     before_down_b = project_tokens(grad, flipped.down_b, schedule, narrow)
     grad_pre_activation, weighted, terms = back_through_activation(
-        grad, down, weights, pre_activation, schedule, form, wide.back, LowRank(before_down_b, flipped.down_a)
+        grad, down.mT, weights, pre_activation, schedule, form, wide.back, LowRank(before_down_b, flipped.down_a)
     )
     after_down_a = project(weighted, factors.down_a.contiguous(), schedule, narrow)
     fill_weight_gradient(results.down_b, grad, after_down_a, schedule, narrow)

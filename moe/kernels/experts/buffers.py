@@ -36,6 +36,15 @@ class Form(NamedTuple):
     interleaved: bool = False  # gate and up outputs alternate; otherwise all the gate outputs come first
 
 
+class Casting(NamedTuple):
+    fp8: bool = False  # whether the products that give rows cast their operands. The matrices' gradients never do
+    gate_up_casts: Tensor | None = None  # as `KeptCasts` makes them; without them, each pass casts the matrix
+    down_casts: Tensor | None = None
+
+
+NO_CASTING = Casting()
+
+
 class Schedule(NamedTuple):
     """Where each slot goes. All int32. An expert's rows are one run, in token order, and sentinels come last."""
 

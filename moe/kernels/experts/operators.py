@@ -6,19 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe.kernels.experts.buffers import Form, GradientSums, Inputs, Schedule, empty_gradient, empty_schedule
+from moe.kernels.experts.buffers import (
+    NO_CASTING,
+    Casting,
+    Form,
+    GradientSums,
+    Inputs,
+    Schedule,
+    empty_gradient,
+    empty_schedule,
+)
 from moe.kernels.shortcut import with_shortcut
 
 
 def fused_experts(
-    inputs: Inputs, expert_ids: Tensor, form: Form, max_slots: int | None = None, sums: GradientSums = (None, None)
+    inputs: Inputs,
+    expert_ids: Tensor,
+    form: Form,
+    max_slots: int | None = None,
+    sums: GradientSums = (None, None),
+    casting: Casting = NO_CASTING,
 ) -> Tensor:
     """The weighted sum [T, H] of the experts `expert_ids` [T, K].
 
     An id outside [0, E) is a sentinel. `max_slots` bounds the number of other slots; any beyond it are dropped.
     Backward adds a matrix's gradient to its running sum in `sums`, if it has one, and does not return it.
     """
-    return _call(*inputs, expert_ids, *form, max_slots, *sums)[0]
+    return _call(*inputs, expert_ids, *form, max_slots, *sums, *casting)[0]
 
 
 def _run_forward(
@@ -35,6 +49,9 @@ def _run_forward(
     max_slots: int | None,
     gate_up_sum: Tensor | None = None,
     down_sum: Tensor | None = None,
+    fp8: bool = False,
+    gate_up_casts: Tensor | None = None,
+    down_casts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output, and then what backward needs: the pre-activation [R, 2I] and the schedule."""
     from moe.kernels.experts.passes import run_forward
@@ -42,9 +59,10 @@ def _run_forward(
     _check_sum(gate_up_sum, gate_up)
     _check_sum(down_sum, down)
     inputs = Inputs(hidden, weights, gate_up, down, gate_up_bias, down_bias)
+    form, casting = Form(activation, limit, interleaved), Casting(fp8, gate_up_casts, down_casts)
     output, pre_activation, schedule = empty_results(hidden, gate_up, expert_ids, max_slots)
     with torch.cuda.device_of(hidden):
-        run_forward(output, pre_activation, schedule, inputs, expert_ids, Form(activation, limit, interleaved))
+        run_forward(output, pre_activation, schedule, inputs, expert_ids, form, casting)
     return output, pre_activation, *schedule
 
 
@@ -62,6 +80,9 @@ def _run_backward(
     activation: str,
     limit: float | None,
     interleaved: bool,
+    fp8: bool,
+    gate_up_casts: Tensor | None,
+    down_casts: Tensor | None,
     wanted: list[bool],
 ) -> list[Tensor]:
     """The gradients of those of the six inputs that are `wanted`, in their order."""
@@ -69,9 +90,9 @@ def _run_backward(
 
     inputs = Inputs(hidden, weights, gate_up, down, gate_up_bias, down_bias)
     names = [name for name, want in zip(Inputs._fields, wanted, strict=True) if want]
-    form = Form(activation, limit, interleaved)
+    form, casting = Form(activation, limit, interleaved), Casting(fp8, gate_up_casts, down_casts)
     with torch.cuda.device_of(hidden):
-        grads = run_backward(grad, pre_activation, Schedule(*schedule), inputs, expert_ids, form, names)
+        grads = run_backward(grad, pre_activation, Schedule(*schedule), inputs, expert_ids, form, casting, names)
     return [grads[name] for name in names]
 
 
@@ -92,6 +113,9 @@ def backward_into(
     activation: str,
     limit: float | None,
     interleaved: bool,
+    fp8: bool,
+    gate_up_casts: Tensor | None,
+    down_casts: Tensor | None,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`backward`, which also adds to the sums. An operator that mutates can return no list, so the gradients that are
@@ -101,9 +125,10 @@ def backward_into(
 
     inputs = Inputs(hidden, weights, gate_up, down, gate_up_bias, down_bias)
     names = [name for name, want in zip(Inputs._fields, wanted, strict=True) if want]
-    form, sums = Form(activation, limit, interleaved), (gate_up_sum, down_sum)
+    form, casting = Form(activation, limit, interleaved), Casting(fp8, gate_up_casts, down_casts)
+    sums = gate_up_sum, down_sum
     with torch.cuda.device_of(hidden):
-        grads = run_backward(grad, pre_activation, Schedule(*schedule), inputs, expert_ids, form, names, sums)
+        grads = run_backward(grad, pre_activation, Schedule(*schedule), inputs, expert_ids, form, casting, names, sums)
     return tuple(grads[name] if name in grads else grad.new_empty(0) for name in Inputs._fields)  # type: ignore[return-value]
 
 
@@ -143,8 +168,9 @@ def _fake_backward_into(_gate_up_sum: Any, _down_sum: Any, grad: Tensor, *argume
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.form, ctx.sums = inputs[7:10], inputs[11:]  # not saved tensors: other passes may add to them meanwhile
-    ctx.save_for_backward(*inputs[:7], *output[1:])
+    ctx.form, ctx.fp8 = inputs[7:10], inputs[13]
+    ctx.sums = inputs[11:13]  # not saved tensors: other passes may add to them meanwhile
+    ctx.save_for_backward(*inputs[:7], *output[1:], *inputs[14:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or autograd would fill an [R, 2I] gradient with zeros
 
@@ -153,7 +179,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, *_: None, dispatch: bool = Tru
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:6])
-    arguments = grad, *saved[:8], list(saved[8:]), *ctx.form
+    arguments = grad, *saved[:8], list(saved[8:-2]), *ctx.form, ctx.fp8, *saved[-2:]
     sums = [total if want else None for total, want in zip(ctx.sums, wanted[2:4], strict=True)]
     if all(total is None for total in sums):
         run: Any = backward if dispatch else _run_backward

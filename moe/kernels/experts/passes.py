@@ -1,27 +1,42 @@
 """The order of the kernels, forward and backward."""
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from moe.kernels.experts import reductions, row_products
-from moe.kernels.experts.buffers import Form, GradientSums, Inputs, Schedule, dense, empty_gradient
+from moe.kernels.experts.buffers import Casting, Form, GradientSums, Inputs, Schedule, dense, empty_gradient
 from moe.kernels.experts.schedule import build_schedule
-from moe.kernels.experts.tiling import choose_tilings
+from moe.kernels.experts.tiling import Tilings, choose_tilings
 from moe.kernels.experts.weight_gradient import fill_weight_gradient
+from moe.kernels.fp8.buffers import Scaled
+from moe.kernels.fp8.casts import cast_rows, cast_weight
 
 
 def run_forward(
-    output: Tensor, pre_activation: Tensor, schedule: Schedule, inputs: Inputs, expert_ids: Tensor, form: Form
+    output: Tensor,
+    pre_activation: Tensor,
+    schedule: Schedule,
+    inputs: Inputs,
+    expert_ids: Tensor,
+    form: Form,
+    casting: Casting,
 ) -> None:
     """Fills the first three arguments."""
     if len(pre_activation) == 0:
         fill_idle(output, schedule)
         return
     hidden, weights, gate_up, down, gate_up_bias, down_bias = all_dense(inputs)
-    expert_ids, tilings = expert_ids.contiguous(), choose_tilings(gate_up, down)
+    expert_ids, tilings = expert_ids.contiguous(), _tilings(gate_up, down, casting)
+    operands = _Operands(casting.fp8, schedule, transposed=False)
 
     build_schedule(expert_ids, len(gate_up), schedule)
-    inner = row_products.project_up(hidden, gate_up, gate_up_bias, pre_activation, schedule, form, tilings.up)
-    rows = row_products.project(inner, down, schedule, tilings.plain)
+    inner = row_products.project_up(
+        operands.tokens(hidden), operands.matrix(gate_up, casting.gate_up_casts),
+        gate_up_bias, pre_activation, schedule, form, tilings.up,
+    )  # fmt: skip
+    matrix = operands.matrix(down, casting.down_casts)
+    rows = row_products.project(operands.rows(inner), matrix, schedule, tilings.plain)
     reductions.fill_combined(output, rows, schedule, weights, down_bias, expert_ids)
     reductions.clear_unused_rows(pre_activation, schedule)
 
@@ -33,6 +48,7 @@ def run_backward(
     inputs: Inputs,
     expert_ids: Tensor,
     form: Form,
+    casting: Casting,
     wanted: list[str],
     sums: GradientSums = (None, None),
 ) -> dict[str, Tensor]:
@@ -40,7 +56,8 @@ def run_backward(
     if len(pre_activation) == 0:
         return {name: empty_gradient(getattr(inputs, name)).zero_() for name in wanted}
     hidden, weights, gate_up, down, _, down_bias = all_dense(inputs)
-    grad, tilings = grad.contiguous(), choose_tilings(gate_up, down)
+    grad, tilings = grad.contiguous(), _tilings(gate_up, down, casting)
+    operands = _Operands(casting.fp8, schedule, transposed=True)
     grads: dict[str, Tensor] = {}
 
     def result(name: str) -> Tensor:
@@ -49,12 +66,14 @@ def run_backward(
         return grads[name]
 
     grad_pre_activation, weighted, terms = row_products.back_through_activation(
-        grad, down, weights, pre_activation, schedule, form, tilings.back
-    )
+        operands.tokens(grad), operands.matrix(down, casting.down_casts),
+        weights, pre_activation, schedule, form, tilings.back,
+    )  # fmt: skip
     if "hidden" in wanted:
-        rows = row_products.project(grad_pre_activation, gate_up.mT, schedule, tilings.plain)
+        matrix = operands.matrix(gate_up, casting.gate_up_casts)
+        rows = row_products.project(operands.rows(grad_pre_activation), matrix, schedule, tilings.plain)
         reductions.fill_combined(result("hidden"), rows, schedule)
-        del rows
+        del rows, matrix
     gate_up_sum, down_sum = sums
     if down_sum is not None:
         fill_weight_gradient(down_sum, grad, weighted, schedule, tilings.down_gradient, add=True)
@@ -72,6 +91,32 @@ def run_backward(
     if "down_bias" in wanted:
         reductions.fill_bias_gradient(result("down_bias"), grad, schedule, weights)
     return grads
+
+
+class _Operands(NamedTuple):
+    """What the products that give rows read in one pass: the tensors themselves, or their casts."""
+
+    fp8: bool
+    schedule: Schedule
+    transposed: bool  # the matrices, as backward needs them
+
+    def tokens(self, tokens: Tensor) -> Tensor | Scaled:
+        """Cast before the gather, and so once for all their experts."""
+        return cast_rows(tokens) if self.fp8 else tokens
+
+    def rows(self, rows: Tensor) -> Tensor | Scaled:
+        """A pass of its own, since a row's scale depends on all the tiles that wrote it."""
+        return cast_rows(rows, in_use=self.schedule.totals[1:]) if self.fp8 else rows
+
+    def matrix(self, matrix: Tensor, casts: Tensor | None) -> Tensor | Scaled:
+        if self.fp8:
+            return cast_weight(matrix, casts, self.transposed)
+        return matrix.mT if self.transposed else matrix
+
+
+def _tilings(gate_up: Tensor, down: Tensor, casting: Casting) -> Tilings:
+    tilings = choose_tilings(gate_up, down)
+    return tilings.for_fp8() if casting.fp8 else tilings
 
 
 def fill_idle(output: Tensor, schedule: Schedule) -> None:

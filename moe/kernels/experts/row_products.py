@@ -1,4 +1,7 @@
-"""The products that give one result per row: each tile of rows by its expert's weight."""
+"""The products that give one result per row: each tile of rows by its expert's weight.
+
+The two operands are both tensors or both `Scaled`.
+"""
 
 from typing import NamedTuple
 
@@ -22,6 +25,7 @@ from moe.kernels.experts.access import (
 from moe.kernels.experts.activation import activate
 from moe.kernels.experts.buffers import TILE_ROWS, Form, Schedule, is_transposed
 from moe.kernels.experts.tiling import Tiling, multiprocessors
+from moe.kernels.fp8.buffers import Scaled, scales_of, values_of
 from moe.kernels.support import cdiv
 
 
@@ -33,8 +37,8 @@ class LowRank(NamedTuple):
 
 
 def project_up(
-    hidden: Tensor,
-    gate_up: Tensor,
+    hidden: Tensor | Scaled,
+    gate_up: Tensor | Scaled,
     bias: Tensor | None,
     pre_activation: Tensor,
     schedule: Schedule,
@@ -44,30 +48,32 @@ def project_up(
 ) -> Tensor:
     """Fills `pre_activation` [R, 2I] from `hidden` [T, H], and returns its activation [R, I]."""
     inner = hidden.new_empty(len(pre_activation), gate_up.shape[1] // 2)
-    arguments = hidden, schedule.tokens, bias, pre_activation, inner, *form
+    arguments = values_of(hidden), scales_of(hidden), schedule.tokens, bias, pre_activation, inner, *form
     _launch(_project_up, arguments, gate_up, schedule, tiling, plus, paired=not form.interleaved)
     return inner
 
 
-def project(rows: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling, plus: LowRank | None = None) -> Tensor:
+def project(
+    rows: Tensor | Scaled, weight: Tensor | Scaled, schedule: Schedule, tiling: Tiling, plus: LowRank | None = None
+) -> Tensor:
     """[R, in] by [E, out, in] -> [R, out]"""
-    result = rows.new_empty(len(rows), weight.shape[1])
-    source = rows_operand(rows, TILE_ROWS, tiling.depth, tiling.tma)
+    result = rows.new_empty(rows.shape[0], weight.shape[1])
+    source = rows_operand(values_of(rows), TILE_ROWS, tiling.depth, tiling.tma)
     target = rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
-    _launch(_project, (source, None, target), weight, schedule, tiling, plus)
+    _launch(_project, (source, scales_of(rows), None, target), weight, schedule, tiling, plus)
     return result
 
 
 def project_tokens(tokens: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling) -> Tensor:
     """[T, in] by [E, out, in] -> [R, out]"""
     result = tokens.new_empty(len(schedule.tokens), weight.shape[1])
-    _launch(_project, (tokens, schedule.tokens, result), weight, schedule, tiling, None)
+    _launch(_project, (tokens, None, schedule.tokens, result), weight, schedule, tiling, None)
     return result
 
 
 def back_through_activation(
-    grad: Tensor,
-    down: Tensor,
+    grad: Tensor | Scaled,
+    down_transposed: Tensor | Scaled,
     weights: Tensor,
     pre_activation: Tensor,
     schedule: Schedule,
@@ -78,30 +84,30 @@ def back_through_activation(
     """From the output's gradient [T, H]: the pre-activation's gradient [R, 2I], the activation times the routing
     weight [R, I], and terms [R, column tiles] that sum to the routing weight's gradient.
     """
-    num_rows, width = len(pre_activation), down.shape[2]
+    num_rows, width = len(pre_activation), down_transposed.shape[1]
     terms = weights.new_empty(num_rows, cdiv(width, tiling.columns))
     results = grad.new_empty(num_rows, 2 * width), grad.new_empty(num_rows, width), terms
-    arguments = grad, schedule.tokens, schedule.slots, weights, pre_activation, *results, *form
-    _launch(_back_through_activation, arguments, down.mT, schedule, tiling, plus)
+    arguments = values_of(grad), scales_of(grad), schedule.tokens, schedule.slots, weights, pre_activation
+    _launch(_back_through_activation, (*arguments, *results, *form), down_transposed, schedule, tiling, plus)
     return results
 
 
 def _launch(
     kernel: triton.JITFunction,
     arguments: tuple,
-    weight: Tensor,
+    matrices: Tensor | Scaled,
     schedule: Schedule,
     tiling: Tiling,
     plus: LowRank | None,
     paired: bool = False,
 ) -> None:
-    _, outputs, inputs = weight.shape
+    weight, (_, outputs, inputs) = values_of(matrices), matrices.shape
     # Only the device knows how many tiles are in use. Programs that find none return at once.
     programs = len(schedule.tiles) * cdiv(outputs, tiling.columns)
     if tiling.persistent:
         programs = min(programs, multiprocessors(weight.device))
     kernel[(programs,)](
-        *arguments, weight_operand(weight, tiling.columns, tiling.depth, paired, tiling.tma),
+        *arguments, weight_operand(weight, tiling.columns, tiling.depth, paired, tiling.tma), scales_of(matrices),
         schedule.tiles, schedule.totals, *(plus or (None, None)), plus and plus.rows.shape[1], outputs, inputs,
         TILE_ROWS, tiling.columns, tiling.depth, tiling.strip, is_transposed(weight), tiling.persistent,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
@@ -120,10 +126,12 @@ def _locate(job: int, tiles: tl.tensor, across: int, ROWS: tl.constexpr) -> tupl
 @triton.jit
 def _product(
     source: tl.tensor,
+    source_scales: tl.tensor,
     row_tokens: tl.tensor,
     first: int,
     count: int,
     weight: tl.tensor,
+    weight_scales: tl.tensor,
     expert: int,
     column: int,
     OUTPUTS: tl.constexpr,
@@ -148,6 +156,12 @@ def _product(
             left = load_rows(source, first, count, step, INPUTS, INPUTS, ROWS, DEPTH)
         right = load_weight(weight, expert, column, step, OUTPUTS, INPUTS, COLUMNS, DEPTH, TRANSPOSED, PAIRED)
         total = tl.dot(left, right, total, input_precision="ieee")
+    if source_scales is not None:
+        rows = tokens if row_tokens is not None else first + tl.arange(0, ROWS)
+        columns, exists = weight_outputs(column, OUTPUTS, COLUMNS, PAIRED)
+        by_row = tl.load(source_scales + rows, tl.arange(0, ROWS) < count, other=0.0)
+        by_column = tl.load(weight_scales + expert * OUTPUTS + columns, exists, other=0.0)
+        total = total * by_column[None, :] * by_row[:, None]
     return total
 
 
@@ -175,6 +189,7 @@ def _add_low_rank(
 @triton.jit
 def _project_up(
     hidden: tl.tensor,
+    hidden_scales: tl.tensor,
     row_tokens: tl.tensor,
     bias: tl.tensor,
     pre_activation: tl.tensor,
@@ -183,6 +198,7 @@ def _project_up(
     LIMIT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     weight: tl.tensor,
+    weight_scales: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
     low_rows: tl.tensor,
@@ -204,8 +220,8 @@ def _project_up(
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
         expert, first, count, index = _locate(job, tiles, across, ROWS)
         total = _product(
-            hidden, row_tokens, first, count, weight, expert, index * COLUMNS, OUTPUTS, INPUTS,
-            ROWS, COLUMNS, DEPTH, TRANSPOSED, not INTERLEAVED,
+            hidden, hidden_scales, row_tokens, first, count, weight, weight_scales, expert, index * COLUMNS,
+            OUTPUTS, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, not INTERLEAVED,
         )  # fmt: skip
         if RANK is not None:
             total = _add_low_rank(
@@ -215,7 +231,7 @@ def _project_up(
             columns, exists = weight_outputs(index * COLUMNS, OUTPUTS, COLUMNS, not INTERLEAVED)
             total += tl.load(bias + expert * OUTPUTS + columns, exists, other=0.0).to(tl.float32)[None, :]
         # Rounded before the activation, so that backward differentiates at the very point that forward used.
-        rounded = total.to(hidden.dtype.element_ty)
+        rounded = total.to(inner.dtype.element_ty)
         if INTERLEAVED:
             gate, up = rounded.reshape(ROWS, COLUMNS // 2, 2).split()
         else:
@@ -231,9 +247,11 @@ def _project_up(
 @triton.jit
 def _project(
     source: tl.tensor,
+    source_scales: tl.tensor,
     row_tokens: tl.tensor,
     result: tl.tensor,
     weight: tl.tensor,
+    weight_scales: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
     low_rows: tl.tensor,
@@ -254,8 +272,8 @@ def _project(
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
         expert, first, count, index = _locate(job, tiles, across, ROWS)
         total = _product(
-            source, row_tokens, first, count, weight, expert, index * COLUMNS, OUTPUTS, INPUTS,
-            ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
+            source, source_scales, row_tokens, first, count, weight, weight_scales, expert, index * COLUMNS,
+            OUTPUTS, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
         )  # fmt: skip
         if RANK is not None:
             total = _add_low_rank(
@@ -269,6 +287,7 @@ def _project(
 @triton.jit(do_not_specialize_on_alignment=["weights"])
 def _back_through_activation(
     grad: tl.tensor,
+    grad_scales: tl.tensor,
     row_tokens: tl.tensor,
     row_slots: tl.tensor,
     weights: tl.tensor,
@@ -280,6 +299,7 @@ def _back_through_activation(
     LIMIT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     weight: tl.tensor,
+    weight_scales: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
     low_rows: tl.tensor,
@@ -296,14 +316,14 @@ def _back_through_activation(
 ) -> None:
     tl.static_assert(not PERSISTENT, "a loop over tiles would spill registers")
     across = tl.cdiv(WIDTH, COLUMNS)
-    dtype: tl.constexpr = grad.dtype.element_ty
+    dtype: tl.constexpr = weighted.dtype.element_ty
     if tl.program_id(0) < tl.load(totals) * across:
         expert, first, count, index = _locate(tl.program_id(0), tiles, across, ROWS)
         rows, live = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
         scale = tl.load(weights + tl.load(row_slots + rows, live, other=0))[:, None]
         total = _product(
-            grad, row_tokens, first, count, weight, expert, index * COLUMNS, WIDTH, INPUTS,
-            ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
+            grad, grad_scales, row_tokens, first, count, weight, weight_scales, expert, index * COLUMNS,
+            WIDTH, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
         )  # fmt: skip
         if RANK is not None:
             total = _add_low_rank(

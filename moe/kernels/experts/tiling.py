@@ -27,6 +27,11 @@ class Tilings(NamedTuple):
     gate_up_gradient: Tiling
     down_gradient: Tiling
 
+    def for_fp8(self) -> "Tilings":
+        """A step of the same bytes is twice as deep."""
+        up, plain, back = (tiling._replace(depth=2 * tiling.depth) for tiling in self[:3])
+        return self._replace(up=up, plain=plain, back=back)
+
 
 HOPPER = Tilings(
     up=Tiling(256, 64, 8, 4, 64, tma=True, persistent=True),
