@@ -54,6 +54,7 @@ class Backend:
     fused: bool
     oracle: bool
     adapters: bool
+    fp8: bool
 
 
 @dataclass(frozen=True)
@@ -192,18 +193,20 @@ def register_backend(
     fused: bool = False,
     oracle: bool = False,
     adapters: bool = False,
+    fp8: bool = False,
 ) -> Callable[[F], F]:
     """For `backend.name`: a function as `moe.experts.backend.Compute` describes it.
 
     `unsupported_reason` says why it cannot compute a `Workload`, in words that follow "it", and `capturable` may depend
     on one too. A `fused` backend has its activations built in, and keeps only the pre-activation for backward. An
     `oracle` checks the others, so the rest of its model shares no kernel with theirs. One that takes `adapters`
-    applies LoRA's factors itself; any other gets matrices with the adapters merged in.
+    applies LoRA's factors itself; any other gets matrices with the adapters merged in. One that has `fp8`
+    honours `ExpertWeights.fp8`; any other refuses `trainer.precision=fp8`.
     """
 
     def make(function: Function) -> Backend:
         captures = capturable if callable(capturable) else lambda workload: capturable
-        return Backend(function, unsupported_reason, captures, fused, oracle, adapters)
+        return Backend(function, unsupported_reason, captures, fused, oracle, adapters, fp8)
 
     return BACKENDS.decorator(name, make)
 

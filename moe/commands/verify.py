@@ -13,7 +13,8 @@ Usage: moe verify [overrides], with the overrides of `moe train`
 
 Runs one optimizer step of your routing, balance, backend, precision and layout on a small model, and compares its
 losses, raw gradients and update with those of one CPU process in fp32 with the reference backend. It is the step that
-training would run, with its CUDA graph and gradient sums. Exits with 1 on a mismatch.
+training would run, with its CUDA graph and gradient sums. With trainer.precision=fp8, the reference emulates the same
+casts. Exits with 1 on a mismatch.
 
   moe verify moe=deepseek_v3 parallel=ep trainer.devices=4"""
 

@@ -43,6 +43,11 @@ class Config(Architecture):
             f"model.dense_layers={self.model.dense_layers} leaves no MoE layer among model.layers={self.model.layers}. "
             "Lower model.dense_layers, or ask for a dense model with model.dense=true.",
         )
+        require(
+            self.trainer.precision != "fp8" or self.lora.rank is None,
+            f"trainer.precision=fp8 does not work with lora.rank={self.lora.rank}: adapters have no FP8 products. "
+            "Set trainer.precision=bf16.",
+        )
         check_routing(self.moe.num_experts, self.router, self.topk)
         world, batch = self.layout.data_ranks, self.data.global_batch
         require(

@@ -50,6 +50,7 @@ _IMPLIED: dict[str, Any] = {
     "trainer.keep_best": False,
     "trainer.checkpoint": "full",
     "trainer.grad_precision": "fp32",
+    "trainer.fp8_min_width": 1024,
     "trainer.cuda_graph": False,
 }
 

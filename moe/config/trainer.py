@@ -11,6 +11,9 @@ from moe.errors import require, require_choice, require_positive
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16-mixed": "bf16"}
 _ACCELERATORS = {"gpu": "cuda"}
 
+# A product saves time in proportion to both its widths, and the cast of its input costs time in proportion to one.
+FP8_MIN_WIDTH = 1024
+
 
 def seconds_of(time: str | None) -> int | None:
     """Of HH:MM:SS, or of a bare number of seconds. None for anything else."""
@@ -36,13 +39,14 @@ class TrainerConfig:
     peak_tflops: float | None = None
     check_memory: bool = True
     grad_precision: str = "fp32"
+    fp8_min_width: int = FP8_MIN_WIDTH
     cuda_graph: bool | str = "auto"
 
     def __post_init__(self) -> None:
         require_within_limits("trainer", self)
         self.precision = _PRECISIONS.get(self.precision, self.precision)
         self.accelerator = _ACCELERATORS.get(self.accelerator, self.accelerator)
-        require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16"))
+        require_choice("trainer.precision", self.precision, ("auto", "fp32", "bf16", "fp8"))
         require_choice("trainer.grad_precision", self.grad_precision, ("auto", "fp32", "bf16"))
         require_choice("trainer.accelerator", self.accelerator, ("auto", "cpu", "cuda", "gpu", "npu"))
         require_choice("trainer.checkpoint", self.checkpoint, ("full", "weights", "none"))
@@ -52,7 +56,7 @@ class TrainerConfig:
         )
         if not isinstance(self.cuda_graph, bool):
             require(self.cuda_graph == "auto", f"trainer.cuda_graph={self.cuda_graph} must be auto, true or false.")
-        require_positive("trainer", self, "max_steps", "devices", "num_nodes", "peak_tflops")
+        require_positive("trainer", self, "max_steps", "devices", "num_nodes", "peak_tflops", "fp8_min_width")
         require_positive("trainer", self, "log_every", "val_every", "checkpoint_every", "keep_checkpoints")
         require(
             self.max_time is None or self.max_seconds,
@@ -62,6 +66,11 @@ class TrainerConfig:
     @property
     def world_size(self) -> int:
         return self.devices * self.num_nodes
+
+    @property
+    def computes_in_bf16(self) -> bool:
+        """As an FP8 run does, in all but some of its products."""
+        return self.precision in ("bf16", "fp8")
 
     @property
     def max_seconds(self) -> int | None:

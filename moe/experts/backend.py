@@ -21,6 +21,7 @@ class Workload:
     activation: Activation
     hidden: int
     width: int
+    fp8: bool = False  # the products cast their operands from `dtype`
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Hints:
     # Running sums of the gate-up and down matrices' gradients, [E, out, in]. A backend may add to them itself, and
     # then gives autograd no gradient for that matrix.
     gradient_sums: tuple[Tensor | None, Tensor | None] = (None, None)
+    casts: tuple[Tensor | None, Tensor | None] = (None, None)  # of those two matrices to FP8, by `KeptCasts`
 
 
 NO_HINTS = Hints()
@@ -54,6 +56,8 @@ class Compute(Protocol):
 
 def choose_backend(name: str, workload: Workload) -> tuple[str, str]:
     """The backend that will run, and the reason. One that was asked for by name runs, or this raises."""
+    if workload.fp8:
+        return _choose_for_fp8(name, workload)
     # Our Triton kernels are exact in fp32, but use no tensor cores there.
     preferred = [option for option in _PREFERRED if option != "triton" or workload.dtype != torch.float32]
     best = next(option for option in preferred if BACKENDS[option].unsupported_reason(workload) is None)
@@ -62,6 +66,22 @@ def choose_backend(name: str, workload: Workload) -> tuple[str, str]:
     if (reason := BACKENDS[name].unsupported_reason(workload)) is not None:
         raise UserError(f"backend={name} cannot run: it {reason}\nbackend={best} will run here.")
     return name, "as asked"
+
+
+def _choose_for_fp8(name: str, workload: Workload) -> tuple[str, str]:
+    """Only on a CPU does `auto` take the emulation, which an accelerator's user would not expect."""
+    chosen, reason = name, "as asked"
+    if name == "auto":
+        on_cpu = workload.device.type == "cpu"
+        chosen, reason = ("reference", "which emulates FP8") if on_cpu else ("triton", "which has FP8 kernels")
+    backend = BACKENDS[chosen]
+    if (why := backend.unsupported_reason(workload) if backend.fp8 else "has no FP8 products.") is not None:
+        runs = "backend=triton will run it here" if BACKENDS["triton"].unsupported_reason(workload) is None else None
+        raise UserError(
+            f"backend={chosen} cannot run trainer.precision=fp8: it {why}\n"
+            f"Set trainer.precision=bf16. Or keep FP8: {runs or 'backend=reference emulates it, slowly'}."
+        )
+    return chosen, reason
 
 
 def compute_dtype(hidden: Tensor) -> torch.dtype:

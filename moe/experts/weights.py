@@ -24,6 +24,8 @@ class ExpertWeights:
     custom: Callable[[Tensor], Tensor] | None = None
     # LoRA's, beside frozen matrices. Only a backend that was registered with `adapters=True` receives any.
     factors: Factors | None = None
+    # Whether to multiply as `moe.experts.fp8.emulation` does. Only for a backend that was registered with `fp8=True`.
+    fp8: bool = False
 
     @property
     def num_experts(self) -> int:

@@ -34,7 +34,7 @@ def flops_by_block(config: Config, decoder: Decoder) -> list[float]:
 def peak_tokens_per_second(config: Config, decoder: Decoder, device: torch.device) -> float | None:
     """Of all ranks, if they did nothing but that arithmetic at their peak rate. None where the rate is unknown."""
     tflops = config.trainer.peak_tflops
-    if tflops is None and device.type == "cuda" and config.trainer.precision == "bf16":
+    if tflops is None and device.type == "cuda" and config.trainer.computes_in_bf16:
         name = torch.cuda.get_device_name(device)
         tflops = next((rate for kind, rate in _PEAK_TFLOPS.items() if f" {kind}" in name), None)
     return tflops and tflops * 1e12 * config.trainer.world_size / flops_per_token(config, decoder)

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.layer import BackendConfig, MoEConfig, RouterConfig, TopKConfig
-from moe.errors import UserError
+from moe.config.trainer import FP8_MIN_WIDTH
+from moe.errors import UserError, require_choice
 from moe.experts.backend import compute_dtype
 from moe.experts.module import Experts
 from moe.internals import is_inside_custom_function
 from moe.kernels.policy import policy_for
 from moe.kernels.recomputation import kept
+from moe.model.fp8.transform import use_fp8, warn_if_narrow
 from moe.model.mlp import MLP
 from moe.model.roles import with_role
 from moe.parallel.dispatch import Dispatcher, LocalDispatcher
@@ -41,8 +43,11 @@ class MoELayer(nn.Module):
         router: RouterConfig | None = None,
         backend: str | BackendConfig = "auto",
         table: HashTable | None = None,
+        precision: str = "auto",
     ) -> None:
+        """It computes in its input's dtype, or autocast's. `precision="fp8"` casts the experts' operands from there."""
         super().__init__()
+        require_choice("precision", precision, ("auto", "fp8"))
         self.config = moe
         backend = BackendConfig(name=backend) if isinstance(backend, str) else backend
         self.router = Router(hidden, moe.num_experts, router or RouterConfig(), topk, backend.gate, table)
@@ -52,6 +57,9 @@ class MoELayer(nn.Module):
             self.shared_experts = with_role("shared_experts", MLP(hidden, width, self.experts.activation))
         self.shared_gate = with_role("shared_experts", nn.Linear(hidden, 1, bias=False)) if moe.shared_gate else None
         self.dispatcher: Dispatcher = LocalDispatcher(moe.num_experts)
+        if precision == "fp8":
+            warn_if_narrow(hidden, expert_width)
+            use_fp8(self, FP8_MIN_WIDTH)
         policy_for(backend.name).apply_to(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

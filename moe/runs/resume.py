@@ -24,7 +24,10 @@ T = TypeVar("T")
 _FIXED = ("seed", "model.", "moe.", "router.", "topk.", "lora.", "optim.name")
 # These may change, but a forgotten override would do so silently.
 _TRAJECTORY = ("balance.", "optim.")
-_OF_THE_TRAINER = ("trainer.max_steps", "trainer.max_time", "trainer.grad_precision", "trainer.checkpoint")
+_OF_THE_TRAINER = (
+    *("trainer.max_steps", "trainer.max_time", "trainer.checkpoint"),
+    *("trainer.precision", "trainer.grad_precision", "trainer.fp8_min_width"),
+)
 _REPORTED = (*_TRAJECTORY, *_OF_THE_TRAINER, "plugins", "callbacks.")
 
 

@@ -6,7 +6,9 @@ import torch
 
 from moe.config.schema import Config
 from moe.errors import require
+from moe.kernels.policy import policy_for
 from moe.model.decoder import Decoder
+from moe.model.fp8.transform import use_fp8
 from moe.model.initialization import initialize, initialize_adapters
 from moe.model.lora.adapters import add_adapters, base_names
 from moe.model.roles import described_parameters
@@ -25,6 +27,9 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
     if config.lora.rank is not None:
         add_adapters(decoder, config.lora)
         MixedPrecision(config).narrow(decoder, base_names(decoder, config.lora))
+    if config.trainer.precision == "fp8":
+        use_fp8(decoder, config.trainer.fp8_min_width)
+    policy_for(config.backend.name).apply_to(decoder)
     described = list(described_parameters(decoder))
     for each in described:
         each.parameter.requires_grad_(each.role not in config.optim.freeze if each.factor else config.trains(each.role))

@@ -2,7 +2,8 @@
 
 The model's parameters are the fp32 masters, which optimizers and checkpoints see. In bf16 it computes with copies of
 them: FSDP2 makes those as it gathers, and on one device they are kept from step to step. Autocast would cast every
-weight for every micro-batch, and cast its gradient back before adding it to the sum.
+weight for every micro-batch, and cast its gradient back before adding it to the sum. FP8 is the same, and its
+casts are made from those copies.
 
 The weights under LoRA's adapters never change, so they have no master, and are held once in their compute dtype.
 """
@@ -16,12 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from moe.config.schema import Config
+from moe.experts.fp8.keeping import KeptCasts
 from moe.experts.module import Experts
 from moe.internals import own_parameters, version, zero_each
 from moe.kernels.policy import policy_for
 from moe.model.roles import described_parameters
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # FP8 is cast from bf16, for products
 
 
 def foreign_callbacks(config: Config) -> list[str]:
@@ -43,6 +45,7 @@ class MixedPrecision:
         self._places: list[tuple[nn.Module, str, nn.Parameter]] = []
         self._masters: list[nn.Parameter] = []
         self._experts: list[Experts] = []
+        self._casts = KeptCasts()
         self._installed = False
         self._always_refresh = bool(foreign_callbacks(config))  # a write through `.data` leaves the version alone
 
@@ -69,6 +72,7 @@ class MixedPrecision:
         if self._sharded:
             return
         self._experts = [module for module in model.modules() if isinstance(module, Experts)]
+        self._casts = KeptCasts(model.modules())
         for name, master, role, _, owner in described_parameters(model):
             if master.requires_grad:
                 master.grad_dtype = self.sum_dtype(role)
@@ -90,6 +94,7 @@ class MixedPrecision:
     def release(self) -> None:
         self.copies.clear()
         self._sums.clear()
+        self._casts = KeptCasts()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -109,7 +114,8 @@ class MixedPrecision:
             own_parameters(owner)[name] = self.copies[master]
         self._installed = True
         try:
-            yield
+            with self._casts.installed():
+                yield
         finally:
             self._installed = False
             for owner, name, master in self._places:

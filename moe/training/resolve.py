@@ -7,6 +7,7 @@ from dataclasses import replace
 from moe.config.schema import Config
 from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
+from moe.model.fp8.transform import warn_if_narrow
 from moe.registry import BACKENDS, BIAS_RULES, LOSSES, OPTIMIZERS, SCORES, SELECTIONS
 from moe.routing.trial import try_parts
 from moe.training.launch.ascend import resolve_npu_options
@@ -31,11 +32,13 @@ def resolve(config: Config, fit: Callable[[Config], Config] = unplanned) -> Conf
     trainer = config.trainer
     activation = Activation(config.moe.activation, config.moe.activation_limit)
     sizes = config.model.hidden, config.model.expert_width
-    workload = Workload(own_device(config), DTYPES[trainer.precision], activation, *sizes)
+    workload = Workload(own_device(config), DTYPES[trainer.precision], activation, *sizes, trainer.precision == "fp8")
     name, reason = choose_backend(config.backend.name, workload)
     log.info(f"Backend: {name} ({reason}), in {trainer.precision} on {trainer.accelerator}.")
     config = replace(config, backend=replace(config.backend, name=name))
     try_parts(config, workload.device)
+    if workload.fp8 and config.model.moe_layers:
+        warn_if_narrow(*sizes)
 
     if trainer.grad_precision != "fp32" and (why := _bf16_sums_unsupported_reason(config)):
         log.info(f"Summing gradients in fp32: a sum in bf16 {why}.")
@@ -52,8 +55,8 @@ def resolve_sums(config: Config) -> str:
 
 
 def _bf16_sums_unsupported_reason(config: Config) -> str | None:
-    if (config.trainer.accelerator, config.trainer.precision) != ("cuda", "bf16") or config.layout.sharded:
-        return "needs one unsharded GPU and trainer.precision=bf16"
+    if config.trainer.accelerator != "cuda" or not config.trainer.computes_in_bf16 or config.layout.sharded:
+        return "needs one unsharded GPU and trainer.precision=bf16 or fp8"
     if BACKENDS[config.backend.name].oracle:
         return f"would blunt backend={config.backend.name} as an oracle"
     if not OPTIMIZERS[config.optim.name].fused:

@@ -63,8 +63,10 @@ def shrink(config: Config) -> Config:
     heads["rotary_dim"] = 32 if model.rotary_size == model.head_size else 16
     if model.kv_rank is not None:
         heads |= {"kv_rank": 32, "q_rank": model.q_rank and 48, "value_dim": 16}
+    trainer = config.trainer
     return replace(
         config,
+        trainer=replace(trainer, fp8_min_width=16) if model.hidden >= trainer.fp8_min_width else trainer,
         model=replace(model, **sizes, **heads, vocab_size=None, dense_width=None, init_std=0.02),
         parallel=replace(parallel, pp_layers=None),
         data=replace(config.data, seq_len=8 * queries, micro_batch=2, global_batch=sequences),
@@ -111,6 +113,8 @@ def reference_config(config: Config) -> Config:
 def judge(config: Config, trace: Trace) -> list[Finding]:
     """Compares `trace`, which is a step of `config`, with the reference."""
     plain, precision = reference_config(config), config.trainer.precision
+    if precision == "fp8":
+        return _judge_fp8(plain, trace)
     reference = trace_step(plain, trace)
     bias_tolerance = _bias_tolerance(config.balance.bias_rule, precision)
     findings = compare(trace, reference, precision, bias_tolerance)
@@ -121,6 +125,21 @@ def judge(config: Config, trace: Trace) -> list[Finding]:
     return [
         replace(finding, tolerance=max(finding.tolerance, 2 * noise.error))
         for finding, noise in zip(findings, compare(rounded, reference, precision, bias_tolerance), strict=True)
+    ]
+
+
+def _judge_fp8(plain: Config, trace: Trace) -> list[Finding]:
+    """Against the emulation, to which it must be as near as bf16 is to fp32, or else nearer than fp32 is.
+
+    A cast magnifies bf16's rounding: a value that rounds the other way before it may land a whole step of FP8 away.
+    """
+    emulated = trace_step(replace(plain, trainer=replace(plain.trainer, precision="fp8")), trace)
+    bias_tolerance = _bias_tolerance(plain.balance.bias_rule, "bf16")
+    findings = compare(trace, emulated, "bf16", bias_tolerance)
+    costs = compare(emulated, trace_step(plain, trace), "bf16", bias_tolerance)
+    return [
+        replace(finding, tolerance=max(finding.tolerance, cost.error))
+        for finding, cost in zip(findings, costs, strict=True)
     ]
 
 

@@ -21,6 +21,7 @@ class Problem:
     activation: str = "swiglu"
     interleaved: bool = False
     transposed: bool = False
+    fp8: bool = False
 
     def to(self, device, dtype):
         tensors = {
@@ -70,6 +71,7 @@ def apply_backend(backend, problem, tensors, **options):
         interleaved=problem.interleaved,
         transposed=problem.transposed,
         factors=Factors._make(tensors[name] for name in Factors._fields) if "down_a" in tensors else None,
+        fp8=problem.fp8,
     )
     return run_experts(backend.function, tensors["hidden"], problem.ids, tensors["weights"], experts, Hints(**options))
 

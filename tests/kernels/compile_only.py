@@ -2,8 +2,10 @@
 
 With the name of the experts' tilings, it prints the most shared memory that one of their products takes, in bytes.
 With `routing` in its place, it prints the registers, spills and shared memory of the router's and the gate's kernels.
+With `fp8` after the tilings, it prints those figures and the kinds of instruction of each FP8 kernel, as JSON.
 """
 
+import json
 import re
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from types import SimpleNamespace
 import torch
 
 
-def main(capability, subject):
+def main(capability, subject, precision="bf16"):
     # The layer, with its backends and its router, must import on a machine without Triton.
     sys.modules["triton"] = None
     import moe.model.moe_layer  # noqa: F401
@@ -37,16 +39,20 @@ def main(capability, subject):
         _call_routing()
         for binary in compiled.values():
             print(f"{binary.name:24}", *_resources(binary, triton.knobs.nvidia.cuobjdump.path))
+    elif precision == "fp8":
+        _call_experts(subject, fp8=True)
+        cuobjdump = triton.knobs.nvidia.cuobjdump.path
+        print(json.dumps([_describe(each, cuobjdump) for each in compiled.values() if "e4m3" in each.asm["ptx"]]))
     else:
         _call_experts(subject)
         print(max(binary.metadata.shared for binary in compiled.values()))
 
 
-def _call_experts(tilings):
+def _call_experts(tilings, fp8=False):
     from tests.experts.cases import make_problem
     from tests.kernels.checks import solve_with
 
-    solve_with(tilings, make_problem(hidden=1024, width=512).to("cpu", torch.bfloat16))
+    solve_with(tilings, make_problem(hidden=1024, width=512, fp8=fp8).to("cpu", torch.bfloat16))
 
 
 def _call_routing():
@@ -65,6 +71,12 @@ def _call_routing():
                 case.router.bias_statistic(case.logits, case.mask.flatten(), "quantile")
             rule = policy.kernel_rule(case.router.config, case.router.topk)
             fused_dense_routing(case.logits.requires_grad_(), None, rule)[0].sum().backward()
+
+
+def _describe(binary, cuobjdump):
+    figures = {name: int(value) for name, value in (each.split(":") for each in _resources(binary, cuobjdump))}
+    instructions = re.findall(r"\b(?:wgmma|mma|ld|st|cp|cvt)\.[\w.:]+(?: \d;)?", binary.asm["ptx"])
+    return {"name": binary.name, **figures, "instructions": sorted(set(instructions))}
 
 
 def _resources(binary, cuobjdump):

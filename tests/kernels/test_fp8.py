@@ -1,0 +1,270 @@
+"""The FP8 kernels, in Triton's interpreter and on a GPU, and what they compile to."""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from moe.config.layer import ACTIVATIONS
+from moe.experts.fp8.keeping import KeptCasts
+from moe.kernels.experts.buffers import TILE_ROWS, Casting
+from moe.kernels.fp8.buffers import empty_casts, unpack
+from moe.kernels.fp8.operators import fp8_product
+from moe.kernels.policy import PLAIN
+from moe.kernels.support import runs_fp8
+from moe.model.fp8.linear import Fp8Linear
+from moe.registry import BACKENDS
+from tests.experts.cases import apply_backend, differentiate, make_problem, solve
+from tests.fp8.oracle import awkward_rows, cast, product, scales
+from tests.kernels.checks import BIASES, check_operators, ids_with_counts, solve_with
+from tests.kernels.test_experts_on_gpu import skewed_problem
+from tests.support import ROOT, assert_close
+
+TRITON, REFERENCE = BACKENDS["triton"], BACKENDS["reference"]
+SMALL = {"tokens": 9, "hidden": 32, "width": 16, "experts": 2, "k": 2}
+# The interpreter differs from the emulation only in the order of its sums. Hopper keeps 13 bits of those, which
+# turns some values of the next cast. Simulated, that costs 0.8e-2 at H = 528, 1.2e-2 at 2048 and 1.7e-2 at 7168.
+TOLERANCES = {"cpu": 4e-3, "cuda": 2e-2}
+
+
+@pytest.fixture(autouse=True)
+def skips_older_gpus(request):
+    if request.node.get_closest_marker("gpu") and not runs_fp8(torch.device("cuda")):
+        pytest.skip("needs a GPU with FP8")
+
+
+def small_problem(device, **settings):
+    return make_problem(**SMALL | settings, fp8=True).to(device, torch.bfloat16)
+
+
+def assert_matches_emulation(result, problem):
+    assert_close(result, solve(REFERENCE, problem), TOLERANCES[problem.ids.device.type])
+
+
+def kept_casts(problem):
+    from moe.kernels.fp8.casts import fill_casts
+
+    casts = tuple(empty_casts(problem.tensors[name]) for name in ("gate_up", "down"))
+    for name, each in zip(("gate_up", "down"), casts, strict=True):
+        fill_casts(each, problem.tensors[name])
+    return casts
+
+
+def _check_casts(device, width):
+    from moe.kernels.fp8.casts import fill_casts
+
+    rows = awkward_rows(width).to(device)
+    for weight in (torch.stack([rows, -rows.flip(0)]), rows.T.contiguous(), rows.T):
+        fill_casts(casts := empty_casts(weight), weight)
+        for transposed, source in enumerate((weight, weight.mT)):
+            result = unpack(casts, weight, transposed)
+            assert torch.equal(result.scales.double(), scales(source)[..., 0])
+            assert torch.equal(result.values.double() * result.scales[..., None], cast(source))
+
+
+@pytest.mark.parametrize("width", [19, 272])
+def test_casts_are_exact(on_kernels, width):
+    on_kernels(_check_casts, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [2048, 7168, 18432])
+def test_wide_casts_are_exact(width):
+    _check_casts(torch.device("cuda"), width)
+
+
+def _check(device, settings):
+    problem = small_problem(device, **settings)
+    assert_matches_emulation(solve(TRITON, problem), problem)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"biases": BIASES, "hidden": 35, "width": 19},
+        {"tokens": 0},
+        {"sentinels": 1.0},
+        *(pytest.param({"activation": name}, marks=pytest.mark.slow) for name in ACTIVATIONS),
+    ],
+    ids=str,
+)
+def test_the_experts_equal_the_emulation(on_kernels, settings):
+    on_kernels(_check, settings)
+
+
+def _check_tiles(device, layout):
+    ids = ids_with_counts([0, TILE_ROWS + 1, 3] if layout else [5, 0, 3])
+    problem = small_problem(device, ids=ids, hidden=272, width=144, biases=BIASES, **layout)
+    is_hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
+    assert_matches_emulation(solve_with("HOPPER" if is_hopper else "PORTABLE", problem), problem)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{}, *(pytest.param({name: True}, marks=pytest.mark.slow) for name in ("interleaved", "transposed"))],
+    ids=str,
+)
+def test_partial_tiles_and_idle_experts(on_kernels, layout):
+    on_kernels(_check_tiles, layout)
+
+
+def _check_awkward_tokens(device):
+    problem = small_problem(device, ids=torch.tensor([[0, 1], [1, 0], [0, 2], [2, 3], [1, 2], [0, 1]]))
+    hidden, upstream = problem.tensors["hidden"], problem.upstream
+    hidden[0], upstream[1], hidden[2, 5], upstream[2] = 0, 0, 300, upstream[2] / 300**2
+    problem.tensors["gate_up"][0, 3] = problem.tensors["down"][1, :, 2] = 0
+    expected = solve(REFERENCE, problem)
+    hidden[3] = upstream[3] = problem.tensors["weights"][3] = torch.nan  # it has only sentinels
+    result = solve(TRITON, problem, max_slots=9)
+    for each in (result, expected):  # or the outlier's token would hide the others
+        each["output"][2] /= 300**2
+    assert_close(result, expected, TOLERANCES[device.type])
+
+    hidden[4, 0] = torch.inf
+    assert apply_backend(TRITON, problem, problem.tensors).isnan().any(1).tolist() == [False] * 4 + [True, False]
+
+
+def test_zeros_outliers_and_sentinels_are_right_and_an_infinity_shows(on_kernels):
+    on_kernels(_check_awkward_tokens)
+
+
+def _check_kept_casts(device):
+    problem = small_problem(device)
+    expected, casts = solve(REFERENCE, problem), kept_casts(problem)
+    sums = tuple(torch.ones_like(problem.tensors[name], dtype=torch.float32) for name in ("gate_up", "down"))
+    leaves = {name: tensor.requires_grad_() for name, tensor in problem.tensors.items()}
+    for name in ("gate_up", "down"):
+        leaves[name].detach().fill_(torch.nan)  # nothing but the casts is to be read
+    output = apply_backend(TRITON, problem, leaves, casts=casts, gradient_sums=sums)
+    output.backward(problem.upstream)
+    result = {"output": output, "gate_up": sums[0] - 1, "down": sums[1] - 1}
+    assert_close(
+        result | {name: leaves[name].grad for name in ("hidden", "weights")}, expected, TOLERANCES[device.type]
+    )
+
+
+def test_kept_casts_are_what_both_passes_read(on_kernels):
+    on_kernels(_check_kept_casts)
+
+
+def _check_operators(device):
+    problem = small_problem(device, tokens=4)
+    casts = kept_casts(problem)
+    check_operators(problem, None, Casting(True, *casts))
+    compiled = torch.compile(apply_backend, fullgraph=True, backend="aot_eager")
+    assert_matches_emulation(differentiate(functools.partial(compiled, TRITON, problem, casts=casts), problem), problem)
+    torch.library.opcheck(fp8_product, (problem.upstream, problem.tensors["down"][0], None, True))
+
+
+@pytest.mark.slow
+def test_the_operators_can_be_traced(on_kernels):
+    on_kernels(_check_operators)
+
+
+def _check_linear(device, tokens, inputs, outputs, way):
+    layer = Fp8Linear(torch.nn.Linear(inputs, outputs, bias=False, device=device, dtype=torch.bfloat16))
+    hidden, upstream = (torch.randn(tokens, width, device=device).bfloat16() for width in (inputs, outputs))
+    hidden[:1], weight, casts = 0, layer.weight.detach(), KeptCasts([layer] if way in ("kept", "compiled") else [])
+    if way == "emulated":
+        PLAIN.apply_to(layer)
+    if way == "compiled":
+        layer.compile(fullgraph=True, backend="aot_eager")
+    with casts.installed():
+        address = layer.casts[0] is not None and layer.casts[0].data_ptr()
+    weight.copy_(torch.randn_like(weight))  # as a step would
+    with casts.installed():
+        assert way not in ("kept", "compiled") or layer.casts[0].data_ptr() == address
+        output = layer(hidden.requires_grad_()[None])[0]
+        output.backward(upstream)
+    assert layer.casts == (None,)
+    expected = {"output": product(hidden, weight), "hidden": product(upstream, weight.T)}
+    expected["weight"] = upstream.double().T @ hidden.double()
+    assert_close({"output": output, "hidden": hidden.grad, "weight": layer.weight.grad}, expected, 4e-3)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "way"),
+    [
+        (7, "emulated"),
+        (7, "each call"),
+        (0, "each call"),
+        (7, "kept"),
+        pytest.param(7, "compiled", marks=pytest.mark.slow),
+    ],
+)
+def test_a_linear_layer_equals_its_definition(on_kernels, tokens, way):
+    on_kernels(_check_linear, tokens, 48, 32, way)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "way"), [(4097, "kept"), (1, "each call")])
+def test_a_wide_linear_layer(tokens, way):
+    _check_linear(torch.device("cuda"), tokens, 5120, 1536, way)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"width": 336},
+        {"hidden": 2048, "width": 1024},
+        {"activation": "gpt_oss_swiglu", "interleaved": True, "transposed": True},
+    ],
+    ids=str,
+)
+def test_programs_that_take_several_tiles(settings):
+    problem = skewed_problem(biases=BIASES, fp8=True, **settings)
+    first = solve(TRITON, problem)
+    assert_matches_emulation(first, problem)
+    for _ in range(5):
+        assert all(torch.equal(tensor, first[name]) for name, tensor in solve(TRITON, problem).items())
+
+
+@pytest.mark.gpu
+def test_new_token_counts_compile_nothing(monkeypatch):
+    solve(TRITON, skewed_problem(fp8=True))
+    compiled = []
+    monkeypatch.setattr("triton.knobs.runtime.jit_post_compile_hook", lambda **info: compiled.append(info["repr"]))
+    for tokens in (0, 1, 32, 33, 4097):
+        solve(TRITON, skewed_problem(tokens=tokens, fp8=True))
+    assert compiled == []
+
+
+def compiled_for(capability, tilings):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.kernels.compile_only", capability, tilings, "fp8"]
+    return json.loads(subprocess.check_output(command, cwd=ROOT))
+
+
+def uses(kernel, pattern):
+    return any(re.fullmatch(pattern, instruction) for instruction in kernel["instructions"])
+
+
+@pytest.mark.slow
+def test_hopper_gets_its_fast_instructions():
+    """An operand in the wrong layout, or a promoted sum, would compile and be right, and slow."""
+    kernels = compiled_for("90", "HOPPER")
+    products = {"_project_up", "_project", "_back_through_activation"}
+    assert {kernel["name"] for kernel in kernels} == products | {"_cast_rows", "_cast_columns"}
+    for kernel in kernels:
+        assert not uses(kernel, r"(ld|st)\.(shared|global)[:\w]*\.[bu](8|16)"), kernel
+        # Two programs of this one share a multiprocessor, for which its epilogue spills as much in bf16.
+        is_capped = kernel["name"] == "_back_through_activation"
+        assert kernel["STACK"] <= 112 * is_capped and kernel["SHARED"] <= 227 * 1024 // (1 + is_capped), kernel
+        if kernel["name"] in products:
+            assert uses(kernel, r"wgmma\.mma_async.*k32\.f32\.e4m3\.e4m3") and not uses(kernel, r"mma\..*"), kernel
+            assert uses(kernel, r"wgmma\.wait_group.* 1;") and uses(kernel, r"cp\.async\.bulk\.tensor.*"), kernel
+        else:
+            assert uses(kernel, r"cvt\.rn\.satfinite\.e4m3x2\.f32"), kernel  # one rounding, and not two through fp16
+
+
+@pytest.mark.slow
+def test_the_portable_tiles_fit_ada():
+    kernels = compiled_for("89", "PORTABLE")
+    assert max(kernel["SHARED"] for kernel in kernels) <= 99 * 1024
+    assert all(uses(kernel, r"mma\.sync.*e4m3.*") for kernel in kernels if "cast" not in kernel["name"])
