@@ -2,9 +2,11 @@
 
 python scripts/benchmark_step.py recipe=glm45_2b model.compile=true
 python scripts/benchmark_step.py recipe=olmoe_6l --peers stock
+python scripts/benchmark_step.py recipe=olmoe_6l model.compile=true trainer.precision=fp8
 
 Each starts from random weights on the same batches, so the last losses must be alike. The peers keep bf16 weights and
-gradients beside fp32 master weights, and leave out the balancing.
+gradients beside fp32 master weights, and leave out the balancing. On a GPU each is also tried with its micro-batch as a
+CUDA graph, and its better speed counts. With trainer.precision=fp8, `train.py` in bf16 is a peer too.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -30,18 +33,25 @@ from torch import Tensor
 from moe.commands.hydra_app import ROOT, compose
 from moe.config.schema import Config
 from moe.data.corpus import load_corpus
-from moe.data.stream import TokenStream
+from moe.data.stream import Batch, TokenStream
+from moe.errors import UserError
 from moe.hub.families import write_config
 from moe.plan.plan import GIB, make_plan
 from moe.training.launch.devices import own_device, resolve_device
 from moe.training.optim.learning_rate import LearningRate
 from moe.training.precision import DTYPES
+from moe.training.step.runners import CudaGraphStep, EagerStep
 
 PEERS = {"stock": "transformers, grouped_mm", "sonicmoe": "transformers, SonicMoE, compiled"}
 EVERY = 4  # steps in a row, within which nothing waits for the GPU. The first row compiles, and is not timed.
 LOSS_TOLERANCE = 0.1  # the initial weights differ
 
 Row = dict[str, float]  # named as in metrics.jsonl
+Peers = dict[str, Callable[[], Iterator[Row]]]
+
+
+def row_count(steps: int) -> int:
+    return 1 + math.ceil(steps / EVERY)
 
 
 def our_rows(overrides: list[str], rows: int) -> list[Row]:
@@ -94,29 +104,32 @@ def build_peer(peer: str, config: Config) -> Any:
     return model.train()
 
 
-def peer_rows(model: Any, config: Config, own_loss: bool = True) -> Iterator[Row]:
+def peer_rows(model: Any, config: Config, own_loss: bool = True, graph: bool = False) -> Iterator[Row]:
     device = own_device(config)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     masters = [weight.detach().to(torch.float32, copy=True) for weight in weights]
     optimizer = torch.optim.AdamW(masters, betas=tuple(config.optim.betas), fused=True)
     tokens = config.data.global_batch * config.data.seq_len
+    runner = CudaGraphStep(device) if graph else EagerStep()
+
+    def differentiate(batch: Batch) -> dict[str, Tensor]:
+        if own_loss:
+            labels = {"labels": batch.targets, "shift_labels": batch.targets, "num_items_in_batch": tokens}
+            loss = model(batch.inputs, use_cache=False, **labels).loss
+        else:
+            loss = compiled_loss(model(batch.inputs, use_cache=False).logits, batch.targets) / tokens
+        loss.backward()
+        return {"loss": loss.detach()}
 
     started = time.perf_counter()
     for step, batch in enumerate(TokenStream(load_corpus(config.data), config), 1):
         if step == EVERY and device.type == "cuda":  # tuning's scratch memory is no part of a step
             torch.cuda.reset_peak_memory_stats()
-        total = torch.zeros((), device=device)
-        for inputs, targets, *_ in batch.to(device).split(config.micro_batch):
-            if own_loss:
-                labels = {"labels": targets, "shift_labels": targets, "num_items_in_batch": tokens}
-                loss = model(inputs, use_cache=False, **labels).loss
-            else:
-                loss = compiled_loss(model(inputs, use_cache=False).logits, targets) / tokens
-            loss.backward()
-            total += loss.detach()
+        total = sum(runner.run(differentiate, each)["loss"] for each in batch.to(device).split(config.micro_batch))
         with torch.no_grad():
             for master, weight in zip(masters, weights, strict=True):
-                master.grad, weight.grad = weight.grad.float(), None
+                master.grad = weight.grad.to(torch.float32, copy=graph)
+                weight.grad = weight.grad.zero_() if graph else None  # a graph adds to the tensor that it knows
             torch.nn.utils.clip_grad_norm_(masters, config.optim.clip_norm or torch.inf)
             optimizer.param_groups[0]["lr"] = LearningRate.of(config)(step)
             optimizer.step()
@@ -135,30 +148,43 @@ def show(name: str, rows: list[Row]) -> float:
     figures = [f"{speed:,.0f} tokens/s ({min(speeds):,.0f}-{max(speeds):,.0f})"]
     figures += [f"peak {last[key] / GIB:.1f} GiB" for key in ["perf/peak_memory_bytes"] if key in last]
     figures += [f"MFU {last[key]:.1%}" for key in ["perf/mfu"] if key in last]
-    print(f"{name:34}{', '.join(figures)}, loss {rows[0]['train/loss']:.3f} to {last['train/loss']:.3f}", flush=True)
+    print(f"{name:41}{', '.join(figures)}, loss {rows[0]['train/loss']:.3f} to {last['train/loss']:.3f}", flush=True)
     return speed
 
 
-def compare(config: Config, overrides: list[str], steps: int, peers: dict[str, Callable[[], Iterator[Row]]]) -> None:
-    """Runs `train.py`, and then each of the peers."""
+def compare(config: Config, overrides: list[str], steps: int, peers: Peers, graphs: Peers | None = None) -> None:
+    """Runs `train.py`, then each of the peers, and then the `graphs` of those: last, since a capture may fail."""
     device = torch.cuda.get_device_name() if config.trainer.accelerator == "cuda" else "CPU"
-    estimate, rows = make_plan(config, config.model.vocab_size or 0).memory.total, 1 + math.ceil(steps / EVERY)
+    estimate, rows = make_plan(config, config.model.vocab_size or 0).memory.total, row_count(steps)
     print(f"{device}, torch {torch.__version__}, {' '.join(overrides)}; `moe plan` estimates {estimate / GIB:.1f} GiB")
     print(f"trainer.grad_precision={config.trainer.grad_precision}, trainer.cuda_graph={config.trainer.cuda_graph}")
     ours = our_rows(overrides, rows)
     speed = show("train.py", ours)
-    for name, start in peers.items():
+
+    def speed_of(name: str, start: Callable[[], Iterator[Row]]) -> float:
         gc.collect()  # or the last peer's model would count towards this one's memory
         theirs = list(islice(start(), rows))
         their_speed = show(name, theirs)
         if not math.isclose(ours[-1]["train/loss"], theirs[-1]["train/loss"], rel_tol=LOSS_TOLERANCE):
             raise SystemExit(f"The last losses differ by more than {LOSS_TOLERANCE:.0%}, so the speeds do not compare.")
-        print(f"  train.py is {speed / their_speed:.2f}x as fast")
+        return their_speed
+
+    speeds = {}
+    for name, start in peers.items():
+        speeds[name] = speed_of(name, start)
+        print(f"  train.py is {speed / speeds[name]:.2f}x as fast")
+    for name, start in (graphs or {}).items():
+        try:
+            better = max(speeds[name], speed_of(f"{name}, graph", start))
+            print(f"  train.py is {speed / better:.2f}x as fast as the better of the two")
+        except (UserError, RuntimeError) as error:
+            print(f"{name} does not run as a graph: {str(error).splitlines()[0]}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--no-graph", nargs="+", choices=PEERS, default=[], help="do not try them as CUDA graphs")
     parser.add_argument("--steps", type=int, default=16, help=f"timed in rows of {EVERY}; the median is reported")
     options, overrides = parser.parse_known_args()
     config = resolve_device(compose(overrides))
@@ -167,10 +193,19 @@ def main() -> None:
     if "sonicmoe" in options.peers and (reason := sonicmoe_unsupported_reason()):
         parser.error(f"the sonicmoe peer {reason} See docs/backends.md, or add --peers stock.")
 
-    def rows_of(peer: str) -> Iterator[Row]:
-        return peer_rows(build_peer(peer, config), config, own_loss=peer == "stock")
+    def rows_of(peer: str, graph: bool) -> Iterator[Row]:
+        # In a capture, transformers cannot see that no sequence is packed, and would pay for a dense mask.
+        with mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None):
+            yield from peer_rows(build_peer(peer, config), config, own_loss=peer == "stock", graph=graph)
 
-    compare(config, overrides, options.steps, {PEERS[peer]: functools.partial(rows_of, peer) for peer in options.peers})
+    peers: Peers = {}
+    if config.trainer.precision == "fp8":  # before this process holds any of the device's memory
+        in_bf16 = [*overrides, "trainer.precision=bf16"]
+        peers["train.py, bf16"] = lambda: iter(our_rows(in_bf16, row_count(options.steps)))
+    peers |= {PEERS[peer]: functools.partial(rows_of, peer, False) for peer in options.peers}
+    captured = [peer for peer in options.peers if peer not in options.no_graph and config.trainer.accelerator == "cuda"]
+    graphs: Peers = {PEERS[peer]: functools.partial(rows_of, peer, True) for peer in reversed(captured)}
+    compare(config, overrides, options.steps, peers, graphs)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import functools
 import importlib
 import importlib.util
 import statistics
+import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,12 +38,25 @@ def time_in_turns(contenders: dict[str, Work], rounds: int, calls: int) -> dict[
     return {name: Timing(statistics.median(each), min(each), max(each)) for name, each in samples.items()}
 
 
-def graphed(work: Work) -> Work:
-    """The same kernels as a CUDA graph, which leaves the host out. `work` must have run before."""
+def graphed(work: Work, pool: Any = None) -> Work:
+    """The same kernels as a CUDA graph, which leaves the host out. `work` must have run before.
+
+    Graphs of one `pool` share their memory, and so overwrite each other's results.
+    """
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool):
         work()
     return graph.replay
+
+
+def waits_for_the_gpu(work: Work) -> bool:
+    """Such work cannot be a graph, and a capture that fails can spoil all that the process does after it."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        work()
+        torch.cuda.set_sync_debug_mode("default")
+    return any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def print_kernels(work: Work) -> None:
