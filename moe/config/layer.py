@@ -111,12 +111,14 @@ class BackendConfig:
     name: str
     permute_fusion: str = "auto"
     gate: str = "matmul"
+    attention: str = "auto"
 
     def __post_init__(self) -> None:
         BACKENDS.require(self.name, also=("auto",))
         self.permute_fusion = self.permute_fusion.lower()  # YAML's booleans arrive as "True" and "False"
         require_choice("backend.permute_fusion", self.permute_fusion, ("auto", "true", "false"))
         require_choice("backend.gate", self.gate, ("matmul", "pypto"))
+        require_choice("backend.attention", self.attention, ("auto", "flash"))
 
 
 def check_routing(num_experts: int, router: RouterConfig, topk: TopKConfig) -> None:

@@ -27,6 +27,7 @@ class KernelPolicy:
     """Each method says whether that part uses its kernels on this input. A module holds one as `kernels`."""
 
     allowed: bool
+    flash: bool = False  # plain causal attention goes to `flash-attn-4`. `resolve` has checked that it can
 
     def serves(self, tensor: Tensor) -> bool:
         """The loss and the optimizers' passes, which take any dtype."""

@@ -1,6 +1,7 @@
 """The one order in which a model is built: on the meta device, transformed, divided, then initialised or loaded."""
 
 import warnings
+from dataclasses import replace
 
 import torch
 
@@ -29,7 +30,7 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
         MixedPrecision(config).narrow(decoder, base_names(decoder, config.lora))
     if config.trainer.precision == "fp8":
         use_fp8(decoder, config.trainer.fp8_min_width)
-    policy_for(config.backend.name).apply_to(decoder)
+    replace(policy_for(config.backend.name), flash=config.backend.attention == "flash").apply_to(decoder)
     described = list(described_parameters(decoder))
     for each in described:
         each.parameter.requires_grad_(each.role not in config.optim.freeze if each.factor else config.trains(each.role))

@@ -12,6 +12,7 @@ from moe.config.layer import DEFAULT_LIMITS, BackendConfig
 from moe.config.layout import ParallelConfig
 from moe.config.schema import Config
 from moe.data.tokenizer import BYTE_VOCABULARY
+from moe.kernels.attention.flash import HEAD_SIZES
 from moe.plan.plan import decided
 from moe.registry import BIAS_RULES
 from moe.training.resolve import resolve
@@ -55,12 +56,13 @@ def shrink(config: Config) -> Config:
     sizes["dense_layers"] = layers if model.dense_layers == model.layers else dense
     if model.sliding_window:
         sizes |= {"sliding_window": 12, "sliding_layers": model.sliding_layers and [0]}
+    head_size = min(HEAD_SIZES) if config.backend.attention == "flash" else 32
     heads: dict[str, Any] = {
         "heads": queries,
         "kv_heads": queries if model.num_kv_heads == model.heads else 2,
-        "head_dim": 32,
+        "head_dim": head_size,
     }
-    heads["rotary_dim"] = 32 if model.rotary_size == model.head_size else 16
+    heads["rotary_dim"] = head_size if model.rotary_size == model.head_size else 16
     if model.kv_rank is not None:
         heads |= {"kv_rank": 32, "q_rank": model.q_rank and 48, "value_dim": 16}
     trainer = config.trainer

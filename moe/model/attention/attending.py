@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe.kernels.attention.flash import flash_attend
 from moe.kernels.attention.operators import attend_within
 from moe.kernels.policy import KernelPolicy
 
@@ -54,6 +55,8 @@ def attend(
     window = None if window is None or window >= length else window
     if spans is None and (cached or window or sinks is not None):
         spans = document_spans(key.new_zeros(key.shape[:2], dtype=torch.int32))
+    if spans is None and kernels.flash:
+        return flash_attend(query, key, value, scale).flatten(2)
     if spans is None:
         return _softmax_attention(query, key, value, None, scale)
     if window:

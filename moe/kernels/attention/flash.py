@@ -1,0 +1,40 @@
+"""Causal attention by the `flash-attn-4` package, which is imported only if `backend.attention=flash` asks for it."""
+
+import importlib
+
+import torch
+from torch import Tensor
+
+from moe.config.schema import Config
+from moe.errors import UserError
+
+HEAD_SIZES = (64, 128)
+
+
+@torch.compiler.disable  # it compiles its own kernels, in code that cannot be traced
+def flash_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Each [B, S, heads, size]. There may be fewer heads of keys and values."""
+    function = importlib.import_module("flash_attn.cute").flash_attn_func
+    return function(query, key, value, softmax_scale=scale, causal=True)[0]
+
+
+def require_flash(config: Config, device: torch.device) -> None:
+    if config.backend.attention == "flash" and (reason := _unsupported_reason(config, device)):
+        raise UserError(f"backend.attention=flash cannot run: it {reason}\nbackend.attention=auto will run here.")
+
+
+def _unsupported_reason(config: Config, device: torch.device) -> str | None:
+    model = config.model
+    if model.kv_rank is not None or model.head_size not in HEAD_SIZES:
+        return f"takes heads of {' or '.join(map(str, HEAD_SIZES))} values, and no latent attention."
+    if config.data.document_mask or config.data.has_chats or model.attention_sinks:
+        return "takes neither packed documents nor attention sinks."
+    if not config.trainer.computes_in_bf16:
+        return f"computes in bf16, and trainer.precision={config.trainer.precision}."
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9:
+        return "needs a Hopper GPU (H100, H200)."
+    try:
+        importlib.import_module("flash_attn.cute")
+    except Exception as error:  # with a compiler of another version, any error can come out
+        return f"needs the package flash-attn-4, as docs/backends.md installs it, and importing that gave {error!r}."
+    return None
