@@ -19,6 +19,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from moe.config.layout import ParallelConfig
+from moe.experts.fp8.keeping import KeptCasts
 from moe.internals import fsdp_paused, own_parameters
 from moe.parallel.dtensor import to_local
 from moe.parallel.meshes import Meshes
@@ -41,6 +42,7 @@ class Keeper:
                 axis = expert_axis(master.shape, ep, mesh.shape[-1]) if is_experts else 0
                 shape = [len(master) // ep, *master.shape[1:]]
                 self._kept[owner, name] = _Kept(master, shape, axis, mesh, dtypes[master])
+        self._casts = KeptCasts(decoder.modules() if self._keeps_all else self._experts)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -72,7 +74,8 @@ class Keeper:
         for experts in self._experts:
             experts.gradient_sums = self._kept[experts, "gate_up_proj"].sum, self._kept[experts, "down_proj"].sum
         try:
-            yield
+            with self._casts.installed():
+                yield
         finally:
             for (owner, name), kept in self._kept.items():
                 own_parameters(owner)[name] = kept.master

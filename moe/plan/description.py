@@ -41,7 +41,7 @@ def describe(plan: Plan, available: float, source: str, mfu: float) -> str:
 
 def _describe_time(plan: Plan, mfu: float) -> str:
     trainer, data = plan.config.trainer, plan.config.data
-    if trainer.peak_tflops is None and (trainer.accelerator, trainer.precision) != ("cuda", "bf16"):
+    if trainer.peak_tflops is None and not (trainer.accelerator == "cuda" and trainer.computes_in_bf16):
         return "unknown; set trainer.peak_tflops for this device"
     tflops, whose = (trainer.peak_tflops, "") if trainer.peak_tflops else (H100_TFLOPS, "an H100's ")
     flops = plan.flops_per_token * data.global_batch * data.seq_len * trainer.max_steps

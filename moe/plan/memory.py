@@ -28,7 +28,8 @@ class Memory(NamedTuple):
 
 def peak_memory(config: Config, place: int, decoder: Decoder, units: Sequence[Unit]) -> Memory:
     """Of tensors, as `torch.cuda.max_memory_allocated` counts. `decoder` is what that place in the pipeline holds."""
-    saved, state, blocks = Activations(config), _state(config, units), decoder.blocks()
+    saved = Activations(config)
+    state, blocks = _state(config, units, saved), decoder.blocks()
     passing = (_sharded if config.layout.sharded else _unsharded)(config, decoder, units, state, saved)
 
     def moment(name: str, gradients: float, copies: float, activations: float, logits: float, work: float) -> Memory:
@@ -95,7 +96,7 @@ class _State(NamedTuple):
     workspace: int  # of Muon's largest iteration
 
 
-def _state(config: Config, units: Sequence[Unit]) -> _State:
+def _state(config: Config, units: Sequence[Unit], saved: Activations) -> _State:
     precision, weights, copies, gradients, optimizer = MixedPrecision(config), 0, 0, 0, 0
     iterated = Counter({0: 0})  # Muon's parameters by size: a shard, but at least one whole matrix
     for each, is_kept, sharers in ((each, unit.is_kept, unit.ranks) for unit in units for each in unit.parameters):
@@ -104,6 +105,8 @@ def _state(config: Config, units: Sequence[Unit]) -> _State:
         weights += parameter.itemsize * size  # LoRA's base has no fp32 master
         is_copied = (is_kept or precision.keeps_copy(role)) and (ranks > 1 or parameter.itemsize != each.item)
         copies += each.item * ranks * size * is_copied
+        if saved.casts and each.is_fp8 and (is_kept or not config.layout.sharded):
+            copies += 2 * ranks * size  # its cast, and that of its transpose
         gradients += precision.sum_dtype(role).itemsize * ranks * size * each.trains
         optimizer += 4 * each.moments * size
         iterated[max(size, math.prod(parameter.shape[-2:]))] += each.moments == 1

@@ -29,7 +29,13 @@ from moe.training.resolve import resolve_sums
 _DEFAULT_MEMORY = 80 * GIB
 _USABLE = 0.9  # of a device; the rest is for its context, the collectives' buffers and the allocator's gaps
 _MAX_LOAD = 2.0
-_AUTO_BACKENDS = {("cuda", "bf16"): "triton", ("npu", "bf16"): "npu", ("npu", "fp32"): "npu"}
+_AUTO_BACKENDS = {
+    ("cuda", "bf16"): "triton",
+    ("cuda", "fp8"): "triton",
+    ("cpu", "fp8"): "reference",
+    ("npu", "bf16"): "npu",
+    ("npu", "fp32"): "npu",
+}
 
 
 class Checkpoint(NamedTuple):

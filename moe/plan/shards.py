@@ -28,6 +28,10 @@ class Held(NamedTuple):
     def trains(self) -> bool:
         return self.described.parameter.requires_grad
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.described.matrices > 0 and getattr(self.described.owner, "fp8", False)
+
 
 class Unit(NamedTuple):
     """The parameters that FSDP2 gathers, and whose gradients it reduces, in one collective."""

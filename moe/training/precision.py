@@ -11,7 +11,6 @@ The weights under LoRA's adapters never change, so they have no master, and are 
 import contextlib
 import functools
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +21,7 @@ from moe.experts.module import Experts
 from moe.internals import own_parameters, version, zero_each
 from moe.kernels.policy import policy_for
 from moe.model.roles import described_parameters
+from moe.parallel.keeping import move_gradient
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # FP8 is cast from bf16, for products
 
@@ -80,7 +80,7 @@ class MixedPrecision:
             if self.keeps_copy(role) and master.dtype != self.dtype:
                 copy = nn.Parameter(torch.empty_like(master, dtype=self.dtype), master.requires_grad)
                 if master.requires_grad:
-                    copy.register_post_accumulate_grad_hook(functools.partial(_move_gradient, self._sums[master]))
+                    copy.register_post_accumulate_grad_hook(functools.partial(move_gradient, self._sums[master]))
                 self.copies[master] = copy
                 self._places.append((owner, name.rpartition(".")[2], master))
 
@@ -122,9 +122,3 @@ class MixedPrecision:
                 own_parameters(owner)[name] = master
             for experts in self._experts:
                 experts.gradient_sums = (None, None)
-
-
-def _move_gradient(total: Tensor, copy: Any) -> None:
-    if copy.grad is not None:  # None where the experts' kernels have added it already
-        total.add_(copy.grad)
-        copy.grad = None

@@ -13,7 +13,10 @@ from moe.commands.main import main
 from moe.errors import UserError
 from moe.experts import reference
 from moe.experts.fp8.keeping import KeptCasts
+from moe.kernels.fp8.buffers import empty_casts
 from moe.model.fp8.linear import Fp8Linear
+from moe.plan.plan import make_plan
+from moe.plan.rehearsal.rehearsing import rehearse, resolve_alone
 from moe.runs.checkpoint import TensorReader
 from moe.runs.paths import checkpoints_in
 from moe.training.building import outline_decoder
@@ -21,7 +24,7 @@ from moe.training.resolve import resolve
 from moe.verify.tracing import trace_step
 from moe.verify.verification import judge, shrink
 from tests.kernels.interpreter import fusing_on_cpu, start_interpreter
-from tests.support import SMALL, relative_error, train, without_timing
+from tests.support import SMALL, assert_close, relative_error, train, without_timing
 from tests.training.test_precision import FAST, GPU, curves
 from tests.verify.test_verify import scaled_gradient
 
@@ -140,6 +143,34 @@ def test_casting_once_a_step_changes_no_bit(tmp_path):
     kept, each_call, casts = interpreted(_train_both_ways, tmp_path)
     assert without_timing(kept) == without_timing(each_call)
     assert casts == (2 + 3) * (2 + 1)  # the routed and the shared matrices, for two steps and one validation
+
+
+def _casts_in_a_ranks_step():
+    from moe.kernels.fp8 import casts
+
+    counts = {}
+    for keep in ("all", "weights", "none"):
+        layout = f"parallel=ep trainer.devices=2 data.global_batch=4 parallel.keep_unsharded={keep}"
+        config = resolve_alone(compose([*SMALL, *FP8, *FEW, *TINY.split(), *layout.split()]), 256)
+        with mock.patch.object(casts, "fill_casts", wraps=casts.fill_casts) as fill:
+            rehearse(config, 256, 0, 1)
+        counts[keep] = fill.call_count
+    return counts
+
+
+@pytest.mark.slow
+def test_a_rank_casts_the_weights_that_it_keeps_once_a_step():
+    assert interpreted(_casts_in_a_ranks_step) == {"all": 2 + 3, "weights": 2, "none": 0}
+
+
+@pytest.mark.parametrize("layout", ["", "parallel=fsdp trainer.devices=2 parallel.keep_unsharded=all"])
+def test_the_plan_counts_the_kept_casts(layout):
+    settings = [*SMALL, *FP8, *f"model.hidden=1024 model.expert_width=512 trainer.accelerator=cuda {layout}".split()]
+    ours, plain = (make_plan(compose([*settings, f"trainer.precision={name}"]), 256) for name in ("fp8", "bf16"))
+    modules = [module for module in ours.decoder.modules() if getattr(module, "fp8", False)]
+    casts = [empty_casts(getattr(module, name)) for module in modules for name in module.matrices]
+    assert ours.config.backend.name == "triton"
+    assert_close(ours.memory.state - plain.memory.state, sum(each.nbytes for each in casts), 0.01)
 
 
 @pytest.mark.gpu

@@ -103,7 +103,8 @@ def _cast_columns(
 
     for top in range(0, HEIGHT, 2 * ROWS):
         # A thread loads four rows in a run, so that the transpose moves words and not single bytes.
-        firsts, parts = top + 4 * tl.arange(0, ROWS // 2), ()
+        firsts = top + 4 * tl.arange(0, ROWS // 2)
+        parts = ()  # type: tuple
         for i in tl.static_range(4):
             parts += ((_load(matrix, firsts + i, columns, HEIGHT, WIDTH) * inverse[None, :]).to(tl.float8e4nv).T,)
         tile = tl.interleave(tl.interleave(parts[0], parts[2]), tl.interleave(parts[1], parts[3]))
