@@ -19,7 +19,7 @@ class ParallelConfig:
     prefetch: bool
     collectives: str
     timeout: str = "00:30:00"
-    keep_unsharded: str = "none"
+    keep_unsharded: str = "auto"
     max_load: float | None = None
     chunks: int = 1
     cp: int = 1

@@ -101,12 +101,12 @@ def trace_small_step(config: Config) -> tuple[Config, Trace]:
 
 def reference_config(config: Config) -> Config:
     """One process on the CPU. The micro-batches stay as they are, since they define capacity and their aux loss."""
-    single = ParallelConfig(fsdp=False, replicate=1, ep=1, dispatcher="all_to_all", prefetch=False, collectives="auto")
+    single = ParallelConfig(fsdp=False, replicate=1, ep=1, dispatcher="auto", prefetch=False, collectives="auto")
     one_cpu = replace(config.trainer, accelerator="cpu", devices=1, num_nodes=1)
     return replace(
         config,
         backend=BackendConfig(name="reference"),
-        parallel=single,
+        parallel=single.plainest(),
         model=replace(config.model, recompute=False, compile=False),
         trainer=replace(one_cpu, precision="fp32", grad_precision="fp32", cuda_graph=False),
     )

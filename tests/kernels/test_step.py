@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from moe.commands.hydra_app import compose
 from moe.kernels.experts import operators
-from moe.kernels.experts.buffers import Inputs
+from moe.kernels.experts.buffers import NO_CASTING, Inputs
 from moe.kernels.policy import FUSED
 from moe.model.head import score_logits
 from moe.registry import BACKENDS
@@ -169,8 +169,8 @@ def _check_operator(device):
     inputs, form = Inputs(**problem.tensors), ("swiglu", None, False)
     _, pre_activation, *schedule = operators.forward(*inputs, problem.ids, *form, None)
     wanted = [True, True, False, True, False, False]
-    arguments = sums["gate_up"], None, problem.upstream, *inputs, problem.ids, pre_activation, schedule, *form, wanted
-    torch.library.opcheck(operators.backward_into, arguments)
+    arguments = sums["gate_up"], None, problem.upstream, *inputs, problem.ids, pre_activation, schedule
+    torch.library.opcheck(operators.backward_into, (*arguments, *form, *NO_CASTING, wanted))
     with pytest.raises(ValueError, match="A gradient's sum must be"):
         operators.forward(*inputs, problem.ids, *form, None, sums["down"], sums["gate_up"])
 

@@ -25,10 +25,11 @@ from moe.commands.hydra_app import ROOT, compose
 from moe.commands.main import main
 from moe.interop import megatron, transformers
 
+# With the default optim.eps, a gradient near zero magnifies rounding, and one run differs by 3e-5 between CPUs.
 TINY = (
     "recipe=smoke logger=none trainer.accelerator=cpu trainer.checkpoint_every=2 data.path=text.txt data.seq_len=16 "
     "data.max_val_tokens=128 model.hidden=8 model.heads=2 model.layers=2 model.expert_width=8 model.init_std=0.2 "
-    "moe.num_experts=4 topk.k=2"
+    "moe.num_experts=4 topk.k=2 optim.eps=1e-5"
 )
 RUNS = {
     "adamw": f"{TINY} data.micro_batch=4",

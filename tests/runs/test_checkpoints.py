@@ -27,6 +27,7 @@ from moe.training.building import materialize, outline_decoder
 from moe.training.launch import shared_folder
 from moe.training.launch.devices import resolve_device
 from moe.training.module import LanguageModel
+from moe.training.resolve import unplanned
 from tests.ranks import CONTEXT
 from tests.runs.stored import EIGHT, read_manifest, tensor_files, write_manifest, zero_some_bytes
 from tests.support import SMALL, assert_close, read_rows, train, without_timing
@@ -70,7 +71,7 @@ def read_as_init_from(path, overrides):
     def count():
         return int(Path("/proc/self/io").read_text().split()[1])
 
-    config = resolve_device(compose([*SMALL, *LARGER, *overrides]))
+    config = unplanned(resolve_device(compose([*SMALL, *LARGER, *overrides])))
     model = outline_decoder(config, config.model.vocab_size)
     materialize(model, config, torch.device("cpu"), strategy.build_meshes(config.layout, "cpu"))
     before = count()

@@ -14,6 +14,7 @@ from moe.runs.checkpoint import Progress, load_checkpoint, save_checkpoint
 from moe.runs.state import training_state
 from moe.training.building import materialize, outline_decoder
 from moe.training.optim.build import build_optimizer
+from moe.training.resolve import unplanned
 from tests.support import SMALL, assert_close, train, without_timing
 
 # Steps as large as the weights, so that neither hides the other.
@@ -21,7 +22,7 @@ MUON = ["optim=muon", "optim.lr=0.1", "topk.k=2", "trainer.precision=fp32"]
 
 
 def configure(*overrides):
-    return compose([*SMALL, *MUON, *" ".join(overrides).split()])
+    return unplanned(compose([*SMALL, *MUON, *" ".join(overrides).split()]))
 
 
 def build(config):

@@ -13,18 +13,18 @@ class KeptCasts:
     """Of those `modules` that multiply in FP8. It allocates once, so that a CUDA graph may hold the addresses."""
 
     def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
-        self._modules: list[Any] = [module for module in modules if getattr(module, "fp8", False)]
+        self._owners: list[Any] = [module for module in modules if getattr(module, "fp8", False)]
         self._casts: dict[tuple[nn.Module, str], Tensor] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         """Casts the matrices that the modules hold now, which must be plain tensors that stay as they are meanwhile."""
-        for module in self._modules:
+        for module in self._owners:
             module.casts = tuple(self._cast(module, name) for name in module.matrices)
         try:
             yield
         finally:
-            for module in self._modules:
+            for module in self._owners:
                 del module.casts
 
     def _cast(self, module: Any, name: str) -> Tensor | None:
