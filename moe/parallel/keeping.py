@@ -57,13 +57,17 @@ class Keeper:
     def before_last_backward(self) -> None:
         """In that pass FSDP2 frees each unit's weights, and sums its gradient over the copies of the model."""
         self._root.set_reshard_after_backward(True)
-        self._root.set_requires_all_reduce(True)
+        self.sum_over_copies(True)
+
+    def sum_over_copies(self, wanted: bool) -> None:
+        """In the coming backward passes. A unit gets no gradient at all unless its own last pass does so."""
+        self._root.set_requires_all_reduce(wanted)
 
     @contextlib.contextmanager
     def _fsdp_keeping_weights(self) -> Iterator[None]:
         self._root.set_reshard_after_forward(False)
         self._root.set_reshard_after_backward(False)
-        self._root.set_requires_all_reduce(False)
+        self.sum_over_copies(False)
         yield
         self._root.set_reshard_after_forward(True)  # or validation would leave the weights gathered
 

@@ -47,7 +47,7 @@ def test_equals_one_process(on_ranks, layout):
         (f"{PP4} parallel.pp_layers=[1,2,1,1] parallel.keep_unsharded=all", ENTANGLED),  # the first stage is dense
         (f"{PP2_EP2} parallel.pp_interleave=2 parallel.keep_unsharded=all", GLOBAL),
         (f"{PP2_EP2} parallel.dispatcher=all_gather parallel.max_load=1 parallel.pp_layers=[1,4]", SEQUENCE),
-        (f"{PP2_CP2} parallel.replicate=2 parallel.keep_unsharded=weights", GLOBAL),
+        (f"{PP2_CP2} parallel.pp_interleave=2 parallel.replicate=2 parallel.keep_unsharded=weights", GLOBAL),
         (INTERLEAVED, GLOBAL),
         (CP2, f"{LATENT} data.document_mask=true"),
         (CP2, "balance=aux balance.scope=micro_batch balance.aux_coeff=0.1 data.micro_batch=1 topk.k=4"),

@@ -129,8 +129,10 @@ class PipelineStep(EagerStep):
         )
         self._sums.append(sums)
         loss = (loss + own.to(pipeline.wire)).requires_grad_()  # a first stage may have nothing to add to it
-        if keeper and batch is self._last_batch and part == pipeline.decoder.parts[0]:
-            loss.register_hook(lambda _: keeper.before_last_backward())
+        if keeper:  # each of a rank's stages has a last backward pass of its own, and the first stage's ends the step
+            is_last = batch is self._last_batch
+            ends = is_last and part == pipeline.decoder.parts[0]
+            loss.register_hook(lambda _: keeper.before_last_backward() if ends else keeper.sum_over_copies(is_last))
         return (loss,) if hidden is None else (loss, hidden.to(pipeline.wire).contiguous())
 
 
