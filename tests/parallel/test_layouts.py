@@ -14,6 +14,7 @@ from moe.model.initialization import initialize
 from moe.parallel.dtensor import to_local
 from moe.training import building, module
 from moe.training.resolve import resolve
+from moe.training.step.runners import CudaGraphStep
 from moe.verify.tracing import trace_step
 from moe.verify.verification import judge, reference_config
 from tests.support import SMALL, assert_close
@@ -155,6 +156,22 @@ def test_keeping_weights_unsharded_equals_one_process(on_ranks, layout, model):
 @pytest.mark.parametrize(("others", "init"), [("", initialize), ("model.recompute=true", crowding_the_first_experts)])
 def test_tokens_that_travel_in_chunks_equal_one_process(on_ranks, dispatcher, others, init):
     check(on_ranks, f"{LAYOUTS['ep4']} parallel.chunks=3 {dispatcher} {others}", "balance=seq_aux topk.k=2", init)
+
+
+def keeps_its_graph(free_by_rank):
+    free = free_by_rank[dist.get_rank()]
+    with mock.patch.multiple(
+        torch.cuda, Stream=mock.DEFAULT, mem_get_info=lambda _: (free, 9), memory_reserved=lambda _: 4
+    ):
+        step, recording = CudaGraphStep(torch.device("cpu")), mock.Mock()
+        step._recordings[None] = recording
+        step.make_room()
+    return recording.graph is not None
+
+
+@pytest.mark.parametrize(("free_by_rank", "kept"), [((5, 5), True), ((5, 3), False)])
+def test_ranks_give_up_their_graphs_together(on_ranks, free_by_rank, kept):
+    assert on_ranks(2, keeps_its_graph, free_by_rank) == [kept, kept]
 
 
 def buffers_and_traces(config, init):

@@ -10,7 +10,7 @@ import torch
 from moe.data.stream import Batch
 from moe.errors import UserError
 from moe.model.decoder import Decoder
-from moe.parallel.collectives import sum_over_ranks
+from moe.parallel.collectives import gather_from_ranks, sum_over_ranks
 from moe.parallel.dispatch import BoundedDispatcher
 from moe.parallel.keeping import Keeper
 from moe.training.step.objective import Objective, StepTotals, Work
@@ -28,7 +28,7 @@ class EagerStep:
         return work(batch)
 
     def make_room(self) -> None:
-        """For other work on the device, such as validation."""
+        """For other work on the device, such as validation. Every rank calls it together."""
 
 
 class KeepingStep(EagerStep):
@@ -125,8 +125,12 @@ class CudaGraphStep(EagerStep):
         return {name: tensor.clone() for name, tensor in sums.items()}  # at once, since the graphs share their memory
 
     def make_room(self) -> None:
-        """Recording anew takes as long as many steps of a small model, so it is done only where memory is short."""
-        if torch.cuda.mem_get_info(self._device)[0] < torch.cuda.memory_reserved(self._device):
+        """Recording anew takes as long as many steps of a small model, so it is done only where memory is short.
+
+        Then every rank does it: NCCL requires that ranks launch graphs which they have recorded together.
+        """
+        is_short = torch.cuda.mem_get_info(self._device)[0] < torch.cuda.memory_reserved(self._device)
+        if any(gather_from_ranks(is_short)):
             for recording in self._recordings.values():
                 recording.graph, recording.sums = None, {}
 
