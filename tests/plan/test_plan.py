@@ -165,6 +165,13 @@ def test_a_search_lists_overrides_that_fit_and_the_best_first(capsys):
     assert "No layout fits" in capsys.readouterr().out
 
 
+def test_a_search_leaves_out_a_pipeline_with_a_frozen_stage(capsys):
+    adapted = "lora.rank=4 lora.roles=[experts] model.dense_layers=1 model.layers=4 trainer.devices=2"
+    command.main([*SMALL, *adapted.split(), "--search"])
+    listed = capsys.readouterr().out
+    assert "parallel.pp=2 parallel.pp_interleave=1" in listed and "parallel.pp_interleave=2" not in listed
+
+
 @pytest.mark.parametrize(
     "overrides",
     [
