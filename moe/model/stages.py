@@ -14,6 +14,16 @@ def pipeline_stages(config: Config, outline: Decoder) -> list[range]:
     return [range(start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
+def frozen_stages(config: Config, outline: Decoder) -> list[range]:
+    """Those whose blocks have nothing to train. A pipeline cannot run with one."""
+    stages = pipeline_stages(config, outline) if config.parallel.pp > 1 else []
+    return [
+        part
+        for part in stages
+        if not any(parameter.requires_grad for index in part for parameter in outline.layers[index].parameters())
+    ]
+
+
 @functools.cache
 def even_sizes(costs: tuple[float, ...], count: int) -> tuple[int, ...]:
     """The slowest stage sets the pace, so it is made as fast as can be, and then the next slowest."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from moe.config.schema import Config
 from moe.errors import UserError
+from moe.model.stages import frozen_stages
 from moe.plan.description import H100_TFLOPS
 from moe.plan.plan import Plan, plan_for
 from moe.plan.text import size
@@ -32,7 +33,8 @@ def search(given: Plan, available: float, mfu: float) -> list[Candidate]:
         for ep in sizes if config.model.moe_layers else [1]:
             for interleave in (1, 2) if pp > 1 else (1,):
                 layout = {"replicate": 1, "pp": pp, "pp_interleave": interleave, "pp_layers": None, "ep": ep}
-                if (plan := _least_sacrifice(given, layout, available)) and _every_stage_trains(plan):
+                plan = _least_sacrifice(given, layout, available)
+                if plan and not frozen_stages(plan.config, plan.decoder):
                     found.append(Candidate(_overrides(plan.config), step_seconds(plan, mfu), plan))
     return sorted(found, key=lambda each: each.seconds)
 
@@ -73,14 +75,6 @@ def _least_sacrifice(given: Plan, layout: dict[str, Any], available: float) -> P
         if (leanest := next(plans)).fits(available):
             return next((plan for plan in plans if plan.fits(available)), leanest)
     return None
-
-
-def _every_stage_trains(plan: Plan) -> bool:
-    """`outline_decoder` refuses any other pipeline, and has seen only the layout that the search began with."""
-    stages = (plan.decoder.layers[part.start : part.stop] for place in plan.places for part in place.decoder.parts)
-    return plan.config.parallel.pp == 1 or all(
-        any(each.requires_grad for each in stage.parameters()) for stage in stages
-    )
 
 
 def _leaner(config: Config, layout: dict[str, Any]) -> Iterator[Config]:

@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 
 from moe.config.schema import Config
-from moe.errors import require
+from moe.errors import UserError, require
 from moe.kernels.policy import policy_for
 from moe.model.decoder import Decoder
 from moe.model.fp8.transform import use_fp8
 from moe.model.initialization import initialize, initialize_adapters
 from moe.model.lora.adapters import add_adapters, base_names
 from moe.model.roles import described_parameters
-from moe.model.stages import pipeline_stages
+from moe.model.stages import frozen_stages, pipeline_stages
 from moe.model.weights import WeightSource, load_weights
 from moe.parallel.context import divide_sequences
 from moe.parallel.meshes import Meshes
@@ -40,11 +40,11 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
         any(parameter.requires_grad for parameter in decoder.parameters()),
         f"optim.freeze={config.optim.freeze} leaves nothing to train. Remove a role.",
     )
-    for part in pipeline_stages(config, decoder) if config.parallel.pp > 1 else ():
-        require(
-            any(parameter.requires_grad for index in part for parameter in decoder.layers[index].parameters()),
+    if frozen := frozen_stages(config, decoder):
+        raise UserError(
             f"parallel.pp={config.parallel.pp} needs something to train in the blocks of every stage, and blocks "
-            f"{part.start} to {part.stop - 1} are all frozen. Set parallel.pp=1, or change parallel.pp_layers.",
+            f"{frozen[0].start} to {frozen[0].stop - 1} are all frozen. Set parallel.pp=1, or change "
+            "parallel.pp_layers."
         )
     return decoder
 
