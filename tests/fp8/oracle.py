@@ -1,5 +1,7 @@
 """FP8 by its definition: PyTorch's own conversion, and every product written out in fp64."""
 
+from collections import defaultdict
+
 import torch
 import torch.nn.functional as F
 
@@ -17,6 +19,12 @@ def cast(rows):
 
 def product(rows, weight):
     return cast(rows) @ cast(weight).T
+
+
+def outer_products(tokens, rows):
+    """[R, M] and [R, N] -> [M, N]. Each token is cast again, so that its scale times its row's is the largest such."""
+    scale = (scales(tokens) * scales(rows)).max() / scales(rows)
+    return ((cast(tokens) / scale).float().to(torch.float8_e4m3fn).double() * scale).T @ cast(rows)
 
 
 def awkward_rows(width):
@@ -38,7 +46,7 @@ def solve_experts(problem):
         problem.tensors[name].double() for name in ("hidden", "weights", "gate_up", "down")
     )
     results = {name: torch.zeros_like(tensor, dtype=torch.float64) for name, tensor in problem.tensors.items()}
-    results["output"] = torch.zeros_like(hidden)
+    results["output"], slots = torch.zeros_like(hidden), defaultdict(list)
 
     def bf16(values):
         return values.bfloat16().double()
@@ -54,6 +62,9 @@ def solve_experts(problem):
         by_pre_activation = bf16(weight * by_inner.repeat(2) * slopes)
         results["weights"][token, slot] = by_inner @ inner
         results["hidden"][token] += bf16(product(by_pre_activation, gate_up[expert].T))
-        results["down"][expert] += grad.outer(weight * inner)
-        results["gate_up"][expert] += by_pre_activation.outer(hidden[token])
+        slots[int(expert)].append((grad, bf16(weight * inner), hidden[token], by_pre_activation))
+    for expert, each in slots.items():
+        grads, weighted, tokens, by_pre_activations = map(torch.stack, zip(*each, strict=True))
+        results["down"][expert] = outer_products(grads, weighted)
+        results["gate_up"][expert] = outer_products(tokens, by_pre_activations).T
     return results

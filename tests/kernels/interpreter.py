@@ -46,12 +46,14 @@ def fusing_on_cpu(function):
             return narrow(builder, source, target)
         return TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 
-    def to_fp8(builder, source, target, mode):  # as `cvt.rn.satfinite`; the interpreter loses a mantissa's carry
-        assert (source.dtype, target.scalar) == (tl.float32, tl.float8e4nv)
+    def with_fp8(builder, source, target, mode):  # as `cvt.rn.satfinite`; the interpreter loses a mantissa's carry
+        if (source.dtype, target.scalar) == (tl.float8e4nv, tl.float16):
+            return TensorHandle(widened(source).data.astype(np.float16), tl.float16)
+        assert source.dtype in (tl.float32, tl.float16) and target.scalar == tl.float8e4nv
         values = torch.tensor(source.data).clamp(-448, 448).to(torch.float8_e4m3fn)
         return TensorHandle(values.view(torch.uint8).numpy(), tl.float8e4nv)
 
-    mended = {"create_dot": dot_in_fp32, "create_fp_trunc": rounded, "create_fp_to_fp": to_fp8}
+    mended = {"create_dot": dot_in_fp32, "create_fp_trunc": rounded, "create_fp_to_fp": with_fp8}
     with (
         mock.patch.multiple("moe.kernels.policy", runs_triton=lambda device: True, runs_fp8=lambda device: True),
         mock.patch("moe.experts.triton.fp8_unsupported_reason", return_value=None),

@@ -98,7 +98,7 @@ def _check_schedule(max_slots):
     assert schedule.rows.tolist() == rows.masked_fill(rows >= live, -1).tolist()
     assert schedule.totals.tolist() == [5, live]
     assert schedule.tiles[:5].tolist() == [[0, 0, 3, 0], *[[2, 3, 257, 1]] * 3, [65, 260, live - 260, 4]]
-    assert schedule.runs[:3].tolist() == [[2, 3, 257], [65, 260, live - 260], [0, 0, 3]]
+    assert schedule.runs[:3].tolist() == [[2, 3, 257, 1], [65, 260, live - 260, 4], [0, 0, 3, 0]]
     assert sorted(schedule.runs[:, 0].tolist()) == list(range(66))
 
 

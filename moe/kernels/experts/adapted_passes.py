@@ -3,7 +3,6 @@
 Each wide product adds the factors' share to its tiles. All the other products have only the rank as their columns.
 """
 
-import torch
 from torch import Tensor
 
 from moe.kernels.experts import reductions
@@ -12,7 +11,7 @@ from moe.kernels.experts.passes import all_dense, fill_idle
 from moe.kernels.experts.row_products import LowRank, back_through_activation, project, project_tokens, project_up
 from moe.kernels.experts.schedule import build_schedule
 from moe.kernels.experts.tiling import Tiling, Tilings, choose_tilings, narrow_tiling
-from moe.kernels.experts.weight_gradient import fill_weight_gradient
+from moe.kernels.experts.weight_gradient import fill_from_rows, fill_weight_gradient
 
 
 def run_forward(
@@ -57,8 +56,6 @@ def run_backward(
     grad, (wide, narrow) = grad.contiguous(), _tilings(gate_up, down, factors)
     grad_hidden, grad_weights, *others = grads
     results, flipped = Factors(*others), Factors._make(factor.mT.contiguous() for factor in factors)
-    # A weight's gradient gathers its wide operand. Where that is in rows already, each row is its own token.
-    in_rows = schedule._replace(tokens=torch.arange(len(pre_activation), dtype=torch.int32, device=grad.device))
 
     before_down_b = project_tokens(grad, flipped.down_b, schedule, narrow)
     grad_pre_activation, weighted, terms = back_through_activation(
@@ -66,12 +63,12 @@ def run_backward(
     )
     after_down_a = project(weighted, factors.down_a.contiguous(), schedule, narrow)
     fill_weight_gradient(results.down_b, grad, after_down_a, schedule, narrow)
-    fill_weight_gradient(results.down_a.mT, weighted, before_down_b, in_rows, narrow)
+    fill_from_rows(results.down_a.mT, weighted, before_down_b, schedule, narrow)
     del weighted
 
     before_gate_up_b = project(grad_pre_activation, flipped.gate_up_b, schedule, narrow)
     after_gate_up_a = project_tokens(hidden, factors.gate_up_a.contiguous(), schedule, narrow)
-    fill_weight_gradient(results.gate_up_b, grad_pre_activation, after_gate_up_a, in_rows, narrow)
+    fill_from_rows(results.gate_up_b, grad_pre_activation, after_gate_up_a, schedule, narrow)
     fill_weight_gradient(results.gate_up_a.mT, hidden, before_gate_up_b, schedule, narrow)
     rows = project(grad_pre_activation, gate_up.mT, schedule, wide.plain, LowRank(before_gate_up_b, flipped.gate_up_a))
     reductions.fill_combined(grad_hidden, rows, schedule)

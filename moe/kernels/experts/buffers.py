@@ -37,7 +37,7 @@ class Form(NamedTuple):
 
 
 class Casting(NamedTuple):
-    fp8: bool = False  # whether the products that give rows cast their operands. The matrices' gradients never do
+    fp8: bool = False  # whether the products cast their operands
     gate_up_casts: Tensor | None = None  # as `KeptCasts` makes them; without them, each pass casts the matrix
     down_casts: Tensor | None = None
 
@@ -52,7 +52,7 @@ class Schedule(NamedTuple):
     tokens: Tensor  # [R]: the token in each row
     rows: Tensor  # [T, K]: the row of each slot, or -1 at sentinels
     tiles: Tensor  # [most tiles, 4]: each tile's expert, and that expert's first row, row count and first tile
-    runs: Tensor  # [E, 3]: expert, first row and row count; the busiest first, so that no long job starts last
+    runs: Tensor  # [E, 4]: the same of each expert; the busiest first, so that no long job starts last
     totals: Tensor  # [2]: the tiles and the rows in use
 
 
@@ -64,7 +64,7 @@ def empty_schedule(expert_ids: Tensor, num_experts: int, max_slots: int | None) 
         (num_rows,),
         expert_ids.shape,
         (num_rows // TILE_ROWS + num_experts, 4),
-        (num_experts, 3),
+        (num_experts, 4),
         (2,),
     )
     return Schedule(*(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes))

@@ -1,5 +1,6 @@
 """The order of the kernels, forward and backward."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -65,36 +66,41 @@ def run_backward(
         grads[name] = empty_gradient(getattr(inputs, name))
         return grads[name]
 
+    def targets(name: str, total: Tensor | None) -> Iterator[tuple[Tensor, bool]]:
+        """Where a matrix's gradient goes, and whether it is added there."""
+        if total is not None:
+            yield total, True
+        if name in wanted:
+            yield result(name), False
+
+    upstream = operands.tokens(grad)
     grad_pre_activation, weighted, terms = row_products.back_through_activation(
-        operands.tokens(grad), operands.matrix(down, casting.down_casts),
-        weights, pre_activation, schedule, form, tilings.back,
-    )  # fmt: skip
-    if "hidden" in wanted:
-        matrix = operands.matrix(gate_up, casting.gate_up_casts)
-        rows = row_products.project(operands.rows(grad_pre_activation), matrix, schedule, tilings.plain)
-        reductions.fill_combined(result("hidden"), rows, schedule)
-        del rows, matrix
-    gate_up_sum, down_sum = sums
-    if down_sum is not None:
-        fill_weight_gradient(down_sum, grad, weighted, schedule, tilings.down_gradient, add=True)
-    if "down" in wanted:
-        fill_weight_gradient(result("down"), grad, weighted, schedule, tilings.down_gradient)
-    del weighted
-    if gate_up_sum is not None:
-        fill_weight_gradient(gate_up_sum.mT, hidden, grad_pre_activation, schedule, tilings.gate_up_gradient, add=True)
-    if "gate_up" in wanted:
-        fill_weight_gradient(result("gate_up").mT, hidden, grad_pre_activation, schedule, tilings.gate_up_gradient)
+        upstream, operands.matrix(down, casting.down_casts), weights, pre_activation, schedule, form, tilings.back
+    )
     if "weights" in wanted:
         reductions.fill_routing_gradient(result("weights"), terms, grad, down_bias, expert_ids.contiguous(), schedule)
     if "gate_up_bias" in wanted:
         reductions.fill_bias_gradient(result("gate_up_bias"), grad_pre_activation, schedule)
     if "down_bias" in wanted:
         reductions.fill_bias_gradient(result("down_bias"), grad, schedule, weights)
+    grad_rows = operands.rows(grad_pre_activation)
+    del grad_pre_activation
+
+    if "hidden" in wanted:
+        matrix = operands.matrix(gate_up, casting.gate_up_casts)
+        rows = row_products.project(grad_rows, matrix, schedule, tilings.plain)
+        reductions.fill_combined(result("hidden"), rows, schedule)
+        del rows, matrix
+    for target, add in targets("down", sums[1]):
+        fill_weight_gradient(target, upstream, operands.rows(weighted), schedule, tilings.down_gradient, add)
+    del weighted
+    for target, add in targets("gate_up", sums[0]):
+        fill_weight_gradient(target.mT, operands.tokens(hidden), grad_rows, schedule, tilings.gate_up_gradient, add)
     return grads
 
 
 class _Operands(NamedTuple):
-    """What the products that give rows read in one pass: the tensors themselves, or their casts."""
+    """What the products read in one pass: the tensors themselves, or their casts."""
 
     fp8: bool
     schedule: Schedule

@@ -9,6 +9,8 @@ from moe.kernels.experts.buffers import Schedule
 from moe.kernels.experts.tiling import multiprocessors
 from moe.kernels.support import cdiv
 
+_COLUMNS, _WARPS = 512, 2
+
 
 def fill_combined(
     result: Tensor,
@@ -19,9 +21,9 @@ def fill_combined(
     expert_ids: Tensor | None = None,
 ) -> None:
     """[T, H]: the sum over each token's `rows` [R, H] of (row + its expert's bias) * routing weight."""
-    (num_tokens, top_k), width, columns = schedule.rows.shape, rows.shape[1], 512
+    (num_tokens, top_k), width, columns = schedule.rows.shape, rows.shape[1], _COLUMNS
     _combine[(num_tokens * cdiv(width, columns),)](
-        result, rows, schedule.rows, weights, bias, expert_ids, width, top_k, columns, num_warps=2
+        result, rows, schedule.rows, weights, bias, expert_ids, width, top_k, columns, num_warps=_WARPS
     )
 
 
@@ -121,7 +123,7 @@ def _bias_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    record = runs + 3 * tl.program_id(1)
+    record = runs + 4 * tl.program_id(1)
     expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     column = tl.program_id(0) * COLUMNS
     columns = column + tl.arange(0, COLUMNS)

@@ -104,9 +104,10 @@ def _describe(
     if index < num_experts:
         count = _pick(counts, experts == index)
         rank = tl.sum(((counts > count) | ((counts == count) & (experts < index))).to(tl.int32))
-        tl.store(runs + 3 * rank, index)
-        tl.store(runs + 3 * rank + 1, _pick(starts, experts == index))
-        tl.store(runs + 3 * rank + 2, count)
+        tl.store(runs + 4 * rank, index)
+        tl.store(runs + 4 * rank + 1, _pick(starts, experts == index))
+        tl.store(runs + 4 * rank + 2, count)
+        tl.store(runs + 4 * rank + 3, _pick(first_tiles, experts == index))
     if index == 0:
         tl.store(totals, tl.sum(tile_counts))
         tl.store(totals + 1, tl.sum(counts))

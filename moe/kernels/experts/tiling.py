@@ -13,10 +13,15 @@ class Tiling(NamedTuple):
     depth: int  # of one step along the summed axis
     warps: int
     stages: int
-    strip: int  # columns finished at a time
+    strip: int  # columns finished at a time; half as many of a weight's gradient in fp32
     tma: bool = False
     persistent: bool = False  # a program takes several tiles, and loads the next while it finishes one
     registers: int | None = None  # a cap, so that two programs fit on a multiprocessor
+    copies: bool = False  # a weight's gradient first copies its tokens into rows, and does not gather as it goes
+
+    def without_gather(self) -> "Tiling":
+        """Of a weight's gradient: as many buffers, with no indices to load before the tokens."""
+        return self._replace(stages=self.stages // 2 + 1)
 
 
 class Tilings(NamedTuple):
@@ -29,8 +34,7 @@ class Tilings(NamedTuple):
 
     def for_fp8(self) -> "Tilings":
         """A step of the same bytes is twice as deep."""
-        up, plain, back = (tiling._replace(depth=2 * tiling.depth) for tiling in self[:3])
-        return self._replace(up=up, plain=plain, back=back)
+        return self._make(tiling._replace(depth=2 * tiling.depth) for tiling in self)
 
 
 HOPPER = Tilings(

@@ -4,45 +4,99 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe.kernels.experts.access import banded, load_rows, matrices_operand, rows_operand, store_matrix, strips
+from moe.kernels.experts.access import (
+    banded,
+    load_rows,
+    load_weight,
+    matrices_operand,
+    rows_operand,
+    store_matrix,
+    strips,
+)
 from moe.kernels.experts.buffers import TILE_ROWS, Schedule, is_transposed
 from moe.kernels.experts.tiling import Tiling, multiprocessors
+from moe.kernels.fp8.buffers import Scaled
+from moe.kernels.fp8.transposing import transpose_operands
 from moe.kernels.support import cdiv
+
+_MOST_TILES = 4  # of one persistent program
+_BUSY_SHARE = 1 / 8  # of the experts. Each of their tiles gets a program, or all would wait for the busiest one's
 
 
 def fill_weight_gradient(
-    result: Tensor, tokens: Tensor, rows: Tensor, schedule: Schedule, tiling: Tiling, add: bool = False
+    result: Tensor,
+    tokens: Tensor | Scaled,
+    rows: Tensor | Scaled,
+    schedule: Schedule,
+    tiling: Tiling,
+    add: bool = False,
 ) -> None:
     """[E, M, N]: for each expert, the sum of the outer products of its `tokens` [T, M] with its `rows` [R, N].
 
-    The gathered operand costs more to load, so it always takes the tile's short side. `result` may be transposed.
-    With `add`, it is a running sum, and may be wider than the operands.
+    `result` may be transposed. With `add`, it is a running sum, and may be wider than the operands.
     """
+    if isinstance(tokens, Scaled) or isinstance(rows, Scaled):
+        assert isinstance(tokens, Scaled) and isinstance(rows, Scaled)
+        left, right, scales = transpose_operands(tokens, rows, schedule)
+        operands = (
+            matrices_operand(left, TILE_ROWS, tiling.depth, tiling.tma),
+            matrices_operand(right, tiling.columns, tiling.depth, tiling.tma),
+        )
+        _launch(result, (*operands, None, scales), schedule, tiling.without_gather(), add)
+    elif tiling.copies:
+        fill_from_rows(result, tokens.index_select(0, schedule.tokens), rows, schedule, tiling, add)
+    else:  # the gathered operand costs more to load, so it always takes the tile's short side
+        source = rows_operand(rows, tiling.depth, tiling.columns, tiling.tma)
+        _launch(result, (tokens, source, schedule.tokens, None), schedule, tiling, add)
+
+
+def fill_from_rows(
+    result: Tensor, left: Tensor, right: Tensor, schedule: Schedule, tiling: Tiling, add: bool = False
+) -> None:
+    """The same of `left` [R, M] and `right` [R, N]."""
+    operands = (
+        rows_operand(left, tiling.depth, TILE_ROWS, tiling.tma),
+        rows_operand(right, tiling.depth, tiling.columns, tiling.tma),
+    )
+    _launch(result, (*operands, None, None), schedule, tiling.without_gather(), add)
+
+
+def _launch(result: Tensor, operands: tuple, schedule: Schedule, tiling: Tiling, add: bool) -> None:
     num_experts, height, width = result.shape
-    strip = tiling.strip * tokens.element_size() // result.element_size()  # the same bytes of shared memory
+    strip = tiling.strip * 2 // result.element_size()  # the same bytes of shared memory
     if transposed := is_transposed(result):
         target = matrices_operand(result.mT, strip, TILE_ROWS, tiling.tma)
     else:
         target = matrices_operand(result, TILE_ROWS, strip, tiling.tma)
-    programs = cdiv(height, TILE_ROWS) * cdiv(width, tiling.columns)  # per expert
-    if tiling.persistent:
-        # Up to four tiles each, while six waves of programs remain to even out the experts' loads.
-        share = programs * num_experts // (6 * multiprocessors(result.device))
-        programs = cdiv(programs, min(max(share, 1), 4))
-    _sum_outer_products[(programs, num_experts)](
-        target, tokens, rows_operand(rows, tiling.depth, tiling.columns, tiling.tma), schedule.tokens, schedule.runs,
+    tiles, busy = cdiv(height, TILE_ROWS) * cdiv(width, tiling.columns), int(num_experts * _BUSY_SHARE)
+    # Six waves of programs remain, to even out the experts' loads.
+    share = tiles * num_experts // (6 * multiprocessors(result.device)) if tiling.persistent else 1
+    programs = cdiv(tiles, min(max(share, 1), _MOST_TILES))  # of each expert that is not busy
+    _sum_outer_products[(busy * tiles + (num_experts - busy) * programs,)](
+        target, *operands, schedule.runs, busy, programs,
         height, width, TILE_ROWS, tiling.columns, tiling.depth, strip, transposed, tiling.persistent, add,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
 
 
 @triton.jit
+def _locate(runs: tl.tensor, tiles: int, busy: int, programs: int) -> tuple:
+    """This program's record in `runs`, its first tile, and how many programs its expert has."""
+    is_busy = tl.program_id(0) < busy * tiles
+    index, peers = tl.program_id(0) - tl.where(is_busy, 0, busy * tiles), tl.where(is_busy, tiles, programs)
+    return runs + 4 * (index // peers + tl.where(is_busy, 0, busy)), index % peers, peers
+
+
+@triton.jit(do_not_specialize=["busy", "programs"])
 def _sum_outer_products(
     result: tl.tensor,
-    tokens: tl.tensor,
-    rows: tl.tensor,
+    lefts: tl.tensor,
+    rights: tl.tensor,
     row_tokens: tl.tensor,
+    scales: tl.tensor,
     runs: tl.tensor,
+    busy: int,
+    programs: int,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -53,26 +107,51 @@ def _sum_outer_products(
     PERSISTENT: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    record = runs + 3 * tl.program_id(1)
-    expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    """The operands are rows. But with `row_tokens` the left one is tokens, and with `scales` both are FP8 tiles."""
     down, across = tl.cdiv(HEIGHT, ROWS), tl.cdiv(WIDTH, COLUMNS)
+    record, first_job, peers = _locate(runs, down * across, busy, programs)
+    expert, first, count, first_tile = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+    jobs = tl.where(count > 0, down * across, 0) if ADD else down * across
     # A program stays with one expert, because Triton flattens two loops only if the inner one's length is fixed.
     stages: tl.constexpr = None if PERSISTENT else 1  # a loop that runs once has nothing to pipeline
-    for job in tl.range(tl.program_id(0), down * across, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
+    for job in tl.range(first_job, jobs, peers, num_stages=stages, flatten=PERSISTENT):
         tile_row, tile_column = banded(job, down, across)
         top, column = tile_row * ROWS, tile_column * COLUMNS
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(0, count, DEPTH):
-            live = tl.arange(0, DEPTH) < count - step
-            ids = tl.load(row_tokens + first + step + tl.arange(0, DEPTH), live, other=0).to(tl.int64)
-            # Inside this loop: hoisted, flattening hides that they are contiguous, and the load is not pipelined.
-            features = top + tl.arange(0, ROWS)[None, :]
-            left = tl.load(tokens + features + ids[:, None] * HEIGHT, live[:, None] & (features < HEIGHT), other=0.0)
-            right = load_rows(rows, first + step, count - step, column, WIDTH, WIDTH, DEPTH, COLUMNS)
+            if scales is not None:
+                tile, within = first_tile + step // ROWS, tl.multiple_of(step % ROWS, DEPTH)
+                left = load_weight(lefts, tile, top, within, HEIGHT, ROWS, ROWS, DEPTH, False, False)
+                right = load_weight(rights, tile, column, within, WIDTH, ROWS, COLUMNS, DEPTH, False, False)
+            else:
+                left = _load_left(lefts, row_tokens, first + step, count - step, top, HEIGHT, DEPTH, ROWS)
+                right = load_rows(rights, first + step, count - step, column, WIDTH, WIDTH, DEPTH, COLUMNS)
             total = tl.dot(left.T, right, total, input_precision="ieee")
-        parts = strips(total, STRIP)
+        parts = strips(total if scales is None else total * tl.load(scales + expert), STRIP)
         for i in tl.static_range(len(parts)):
             if TRANSPOSED:
                 store_matrix(result, expert, column + i * STRIP, top, WIDTH, HEIGHT, parts[i].T, ADD)
             else:
                 store_matrix(result, expert, top, column + i * STRIP, HEIGHT, WIDTH, parts[i], ADD)
+
+
+@triton.jit
+def _load_left(
+    source: tl.tensor,
+    row_tokens: tl.tensor,
+    first: int,
+    count: int,
+    column: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    if row_tokens is None:
+        tile = load_rows(source, first, count, column, WIDTH, WIDTH, ROWS, COLUMNS)
+    else:
+        live = tl.arange(0, ROWS) < count
+        ids = tl.load(row_tokens + first + tl.arange(0, ROWS), live, other=0).to(tl.int64)
+        # Made anew for each step: hoisted, flattening hides that they are contiguous, and the load is not pipelined.
+        features = column + tl.arange(0, COLUMNS)[None, :]
+        tile = tl.load(source + features + ids[:, None] * WIDTH, live[:, None] & (features < WIDTH), other=0.0)
+    return tile

@@ -1,0 +1,98 @@
+"""The operands of an expert's weight gradient, which sums over rows: FP8 tensor cores need that axis contiguous.
+
+No scale may vary along it either. So an expert has one scale, the largest product of a token's scale and its row's,
+and each token is multiplied by its own product's share of that. A power of two changes no value unless it underflows.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from moe.kernels.experts.buffers import TILE_ROWS, Schedule
+from moe.kernels.fp8.buffers import Scaled
+from moe.kernels.support import cdiv
+
+_COLUMNS, _WARPS = 128, 4
+
+
+def transpose_operands(tokens: Scaled, rows: Scaled, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
+    """[T, M] and [R, N] -> [tiles, M, TILE_ROWS], [tiles, N, TILE_ROWS] and the scales [E]. Zeros fill a last tile."""
+
+    def transposed(values: Tensor, *gather: Tensor | None) -> Tensor:
+        width = values.shape[1]
+        result = values.new_empty(len(schedule.tiles), width, TILE_ROWS)
+        _transpose[(len(result) * cdiv(width, _COLUMNS),)](
+            result, values, *gather, schedule.tiles, schedule.totals, width, TILE_ROWS, _COLUMNS,
+            num_warps=_WARPS, num_stages=1,
+        )  # fmt: skip
+        return result
+
+    scales = rows.scales.new_empty(len(schedule.runs))
+    gather = schedule.tokens, tokens.scales, rows.scales, scales
+    _expert_scales[(len(scales),)](*gather, schedule.runs, 2048, num_warps=8)
+    return transposed(tokens.values, *gather), transposed(rows.values, *[None] * len(gather)), scales
+
+
+@triton.jit
+def _tokens_and_products(
+    row_tokens: tl.tensor, token_scales: tl.tensor, row_scales: tl.tensor, rows: tl.tensor, live: tl.tensor
+) -> tuple:
+    tokens = tl.load(row_tokens + rows, live, other=0)
+    return tokens, tl.load(token_scales + tokens, live, other=0.0) * tl.load(row_scales + rows, live, other=0.0)
+
+
+@triton.jit
+def _expert_scales(
+    row_tokens: tl.tensor,
+    token_scales: tl.tensor,
+    row_scales: tl.tensor,
+    scales: tl.tensor,
+    runs: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:
+    record = runs + 4 * tl.program_id(0)
+    expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    largest = tl.full((ROWS,), 1 << 23, tl.int32)  # as bits, whose maximum keeps a NaN. This is 2^-126
+    for step in range(0, count, ROWS):
+        rows = step + tl.arange(0, ROWS)
+        _, products = _tokens_and_products(row_tokens, token_scales, row_scales, first + rows, rows < count)
+        largest = tl.maximum(largest, products.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    tl.store(scales + expert, tl.max(largest).to(tl.float32, bitcast=True))
+
+
+@triton.jit
+def _transpose(
+    result: tl.tensor,
+    source: tl.tensor,
+    row_tokens: tl.tensor,
+    token_scales: tl.tensor,
+    row_scales: tl.tensor,
+    scales: tl.tensor,
+    tiles: tl.tensor,
+    totals: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`source` holds tokens, which are gathered and scaled, or rows if `row_tokens` is None."""
+    across = tl.cdiv(WIDTH, COLUMNS)
+    tile, columns = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    if tile < tl.load(totals):
+        record = tiles + 4 * tile
+        expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+        # A thread loads four rows in a run, so that the transpose moves words and not single bytes.
+        firsts = (tile - tl.load(record + 3)) * ROWS + 4 * tl.arange(0, ROWS // 4)
+        parts = ()  # type: tuple
+        for i in tl.static_range(4):
+            rows, live = first + firsts + i, firsts + i < count
+            if row_tokens is not None:
+                rows, products = _tokens_and_products(row_tokens, token_scales, row_scales, rows, live)
+            places = source + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+            values = tl.load(places, live[:, None] & (columns < WIDTH)[None, :], other=0.0)
+            if row_tokens is not None:  # fp16 holds every such value that does not underflow in FP8
+                shares = (products / tl.load(scales + expert)).to(tl.float16)
+                values = (values.to(tl.float16) * shares[:, None]).to(tl.float8e4nv)
+            parts += (values.T,)
+        whole = tl.interleave(tl.interleave(parts[0], parts[2]), tl.interleave(parts[1], parts[3]))
+        targets = result + (tile.to(tl.int64) * WIDTH + columns[:, None]) * ROWS + tl.arange(0, ROWS)[None, :]
+        tl.store(targets, whole, (columns < WIDTH)[:, None])
