@@ -114,7 +114,7 @@ backend:
   name: ??? # auto, reference, grouped_mm, triton, sonicmoe, npu, or a plug-in's
   permute_fusion: auto # backend=npu: auto, true or false
   gate: matmul # backend=npu: matmul, or pypto for our PyPTO kernel
-  attention: auto # auto is PyTorch's, and ours within documents; flash is the package flash-attn-4, on Hopper
+  attention: auto # sdpa is PyTorch's; flash is the package flash-attn-4, which auto takes where it is installed and faster
 
 parallel:
   fsdp: true # false leaves a lone device unsharded; several ranks always shard

@@ -118,7 +118,7 @@ class BackendConfig:
         self.permute_fusion = self.permute_fusion.lower()  # YAML's booleans arrive as "True" and "False"
         require_choice("backend.permute_fusion", self.permute_fusion, ("auto", "true", "false"))
         require_choice("backend.gate", self.gate, ("matmul", "pypto"))
-        require_choice("backend.attention", self.attention, ("auto", "flash"))
+        require_choice("backend.attention", self.attention, ("auto", "sdpa", "flash"))
 
 
 def check_routing(num_experts: int, router: RouterConfig, topk: TopKConfig) -> None:

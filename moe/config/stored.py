@@ -38,7 +38,7 @@ _IMPLIED: dict[str, Any] = {
     "lora.alpha": 32.0,
     "lora.roles": ["attention", "dense_mlp", "experts", "shared_experts"],
     "lora.unfreeze": [],
-    "backend.attention": "auto",
+    "backend.attention": "sdpa",
     "parallel.keep_unsharded": "none",
     "parallel.max_load": None,
     "parallel.chunks": 1,

@@ -29,6 +29,7 @@ BOOKKEEPING = (
 # These may be `auto`, and are stored as the machine of the time resolved them.
 AUTOMATIC = (
     "backend.name",
+    "backend.attention",
     "backend.permute_fusion",
     "parallel.dispatcher",
     "parallel.keep_unsharded",

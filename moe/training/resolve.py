@@ -7,7 +7,7 @@ from dataclasses import replace
 from moe.config.schema import Config
 from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
-from moe.kernels.attention.flash import require_flash
+from moe.kernels.attention.flash import choose_attention
 from moe.model.fp8.transform import warn_if_narrow
 from moe.registry import BACKENDS, BIAS_RULES, LOSSES, OPTIMIZERS, SCORES, SELECTIONS
 from moe.routing.trial import try_parts
@@ -38,7 +38,9 @@ def resolve(config: Config, fit: Callable[[Config], Config] = unplanned) -> Conf
     log.info(f"Backend: {name} ({reason}), in {trainer.precision} on {trainer.accelerator}.")
     config = replace(config, backend=replace(config.backend, name=name))
     try_parts(config, workload.device)
-    require_flash(config, workload.device)
+    config = replace(config, backend=replace(config.backend, attention=choose_attention(config, workload.device)))
+    if config.backend.attention == "flash":
+        log.info("Attention: FlashAttention-4.")
     if workload.fp8 and config.model.moe_layers:
         warn_if_narrow(*sizes)
 

@@ -1,4 +1,4 @@
-"""`backend.attention=flash`: when it is refused, and on a Hopper GPU with `flash-attn-4`, what it computes."""
+"""`backend.attention=flash`: when it is taken or refused, and on a Hopper GPU with `flash-attn-4`, what it computes."""
 
 import sys
 
@@ -8,7 +8,7 @@ import torch
 from moe.commands.hydra_app import compose
 from moe.commands.main import main
 from moe.errors import UserError
-from moe.kernels.attention.flash import HEAD_SIZES, require_flash
+from moe.kernels.attention.flash import HEAD_SIZES, choose_attention
 from moe.kernels.policy import KernelPolicy
 from moe.model.attention.attending import attend
 from moe.training.building import outline_decoder
@@ -32,7 +32,27 @@ def test_refusals(monkeypatch, overrides, capability, words):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setitem(sys.modules, "flash_attn.cute", None)
     with pytest.raises(UserError, match=words):
-        require_flash(compose([*FLASH, *overrides.split()]), torch.device("cuda"))
+        choose_attention(compose([*FLASH, *overrides.split()]), torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "package", "chosen"),
+    [
+        ("", sys, "flash"),
+        ("", None, "sdpa"),
+        ("backend.attention=sdpa", sys, "sdpa"),
+        ("data.document_mask=true", sys, "sdpa"),
+        ("data.seq_len=1024", sys, "sdpa"),
+        ("model.compile=true", sys, "sdpa"),
+        ("backend.name=reference", sys, "sdpa"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else str(bool(value)),
+)
+def test_auto_takes_it_where_it_is_installed_and_faster(monkeypatch, overrides, package, chosen):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", package)
+    config = compose(["recipe=glm45_2b", "backend=triton", "trainer.precision=bf16", *overrides.split()])
+    assert choose_attention(config, torch.device("cuda")) == chosen
 
 
 def test_only_a_run_that_asks_for_it_has_it():

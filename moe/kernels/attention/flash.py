@@ -1,4 +1,4 @@
-"""Causal attention by the `flash-attn-4` package, which is imported only if `backend.attention=flash` asks for it."""
+"""Causal attention by the optional `flash-attn-4` package, and when a run takes it."""
 
 import importlib
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moe.config.schema import Config
 from moe.errors import UserError
+from moe.registry import BACKENDS
 
 HEAD_SIZES = (64, 128)
 
@@ -18,9 +19,20 @@ def flash_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None)
     return function(query, key, value, softmax_scale=scale, causal=True)[0]
 
 
-def require_flash(config: Config, device: torch.device) -> None:
-    if config.backend.attention == "flash" and (reason := _unsupported_reason(config, device)):
+def choose_attention(config: Config, device: torch.device) -> str:
+    """`backend.attention`, once the backend is known."""
+    asked = config.backend.attention
+    if asked == "auto":
+        return "flash" if _is_faster(config) and not _unsupported_reason(config, device) else "sdpa"
+    if asked == "flash" and (reason := _unsupported_reason(config, device)):
         raise UserError(f"backend.attention=flash cannot run: it {reason}\nbackend.attention=auto will run here.")
+    return asked
+
+
+def _is_faster(config: Config) -> bool:
+    """Where it was measured to be. It would break a compiled block in two, and an oracle takes no foreign kernel."""
+    is_large = config.model.head_size == 128 and config.data.seq_len >= 4096
+    return is_large and not config.model.compile and not BACKENDS[config.backend.name].oracle
 
 
 def _unsupported_reason(config: Config, device: torch.device) -> str | None:
