@@ -40,6 +40,14 @@ def among_clones(trainer: TrainerConfig, traffic: Traffic, rank: int = 0) -> Ite
             dist.destroy_process_group()
 
 
+def _repeat(copies: Tensor, part: Tensor) -> None:
+    """Into each row. PyTorch broadcasts an element at a time, so only wide elements go at the memory's speed."""
+    part = part.flatten()
+    if part.nbytes and not any(number % 16 for number in (part.nbytes, part.data_ptr(), copies.data_ptr())):
+        copies, part = copies.view(torch.complex128), part.view(torch.complex128)
+    copies.copy_(part)
+
+
 class _Clones(PythonGroup):
     """Each collective writes all of its output on the caller's stream, and never waits for the device."""
 
@@ -51,7 +59,7 @@ class _Clones(PythonGroup):
     def all_gather_single(self, whole: Tensor, part: Tensor, *_: Any) -> dist.Work:
         self._traffic.add_ring("all_gather", self._ranks, whole.nbytes)
         parts = whole.view(self.size(), part.numel())
-        parts[int(part.data_ptr() == whole.data_ptr()) :].copy_(part.flatten())  # its own part may be in place
+        _repeat(parts[int(part.data_ptr() == whole.data_ptr()) :], part)  # its own part may be in place
         return finished_work()
 
     @torch.no_grad()
@@ -77,7 +85,7 @@ class _Clones(PythonGroup):
         sent = sent or [len(rows) // self.size()] * self.size()
         self._traffic.add_all_to_all(self._ranks, [rows.nbytes * count / max(len(rows), 1) for count in sent])
         if not received or set(received) == {sent[0]}:
-            arrived.unflatten(0, (self.size(), sent[0])).copy_(rows[: sent[0]])
+            _repeat(arrived.view(self.size(), arrived.numel() // self.size()), rows[: sent[0]])
         else:  # the way back, where the other ranks owe about as many rows as they are given
             arrived[: len(rows)] = rows[: len(arrived)]
             arrived[len(rows) :] = 0
