@@ -37,6 +37,10 @@ class KernelPolicy:
         """The gate's and Muon's, which need tensor cores."""
         return tensor.dtype == torch.bfloat16 and self.serves(tensor)
 
+    def passes(self, tensor: Tensor) -> bool:
+        """Over a norm's input or a gradient. A compiler makes its own."""
+        return not torch.compiler.is_compiling() and tensor.is_contiguous() and self.products(tensor)
+
     def fp8(self, tensor: Tensor) -> bool:
         """Casts to FP8 and their products, which are otherwise emulated."""
         return self.products(tensor) and _has_fp8(tensor.device)

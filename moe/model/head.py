@@ -112,6 +112,7 @@ class _HeadLosses(torch.autograd.Function):
             return losses
 
         losses = torch.cat([score(slice(start, start + rows)) for start in range(0, len(hidden), rows)])
+        ctx.kernels = kernels
         ctx.save_for_backward(grad_hidden, grad_weight)
         ctx.mark_non_differentiable(losses.masked_fill_(~counted, 0))
         return losses.sum(), losses
@@ -119,5 +120,14 @@ class _HeadLosses(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        scale = grad.reshape(1)  # without an axis, a GPU would round it to bf16 first
-        return *(None if each is None else each.mul_(scale) for each in ctx.saved_tensors), None, None, None
+        scaled = (None if each is None else _scale(each, grad, ctx.kernels) for each in ctx.saved_tensors)
+        return *scaled, None, None, None
+
+
+def _scale(gradient: Tensor, factor: Tensor, kernels: KernelPolicy) -> Tensor:
+    """In place."""
+    if kernels.passes(gradient):
+        from moe.kernels.step.gradients import scale_by
+
+        return scale_by(gradient, factor)
+    return gradient.mul_(factor.reshape(1))  # without an axis, a GPU would round it to bf16 first

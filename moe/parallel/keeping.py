@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from moe.config.layout import ParallelConfig
 from moe.experts.fp8.keeping import KeptCasts
 from moe.internals import fsdp_paused, own_parameters
+from moe.kernels.policy import KernelPolicy
 from moe.parallel.dtensor import to_local
 from moe.parallel.meshes import Meshes
 from moe.parallel.sharding import expert_axis
@@ -29,7 +30,14 @@ from moe.parallel.sharding import expert_axis
 class Keeper:
     """Of a decoder that `shard_decoder` was given with the same meshes and config."""
 
-    def __init__(self, decoder: Any, meshes: Meshes, config: ParallelConfig, dtypes: dict[Tensor, torch.dtype]) -> None:
+    def __init__(
+        self,
+        decoder: Any,
+        meshes: Meshes,
+        config: ParallelConfig,
+        dtypes: dict[Tensor, torch.dtype],
+        kernels: KernelPolicy,
+    ) -> None:
         """`dtypes` has what each parameter computes in."""
         self._root, self._keeps_all = decoder, config.keeps_gradients
         every = [layer.experts for layer in decoder.moe_layers()]
@@ -41,7 +49,9 @@ class Keeper:
             for name, master in owner.named_parameters(recurse=False):
                 axis = expert_axis(master.shape, ep, mesh.shape[-1]) if is_experts else 0
                 shape = [len(master) // ep, *master.shape[1:]]
-                self._kept[owner, name] = _Kept(master, shape, axis, mesh, dtypes[master])
+                self._kept[owner, name] = kept = _Kept(master, shape, axis, mesh, dtypes[master])
+                if kept.sum is not None:
+                    kept.weight.register_post_accumulate_grad_hook(functools.partial(move_gradient, kernels, kept.sum))
         self._casts = KeptCasts(decoder.modules() if self._keeps_all else self._experts)
 
     @contextlib.contextmanager
@@ -103,8 +113,7 @@ class _Kept:
         self.weight = nn.Parameter(self._weights[: shape[0]], master.requires_grad)
         self._sums = shard.new_zeros(padded, dtype=torch.float32) if master.requires_grad else None
         self.sum = None if self._sums is None else self._sums[: shape[0]]
-        if self.sum is not None:
-            self.weight.register_post_accumulate_grad_hook(functools.partial(move_gradient, self.sum))
+        self._gradient: DTensor | None = None
 
     @torch.no_grad()
     def gather(self) -> None:
@@ -130,17 +139,25 @@ class _Kept:
             dist.reduce_scatter_tensor(own.view(-1), staged.view(-1), group=self._ranks)
         if self._copies is not None:
             dist.all_reduce(own, group=self._copies)
-        shard = own[: len(to_local(master))]
-        master.grad = DTensor.from_local(
-            shard, master.device_mesh, master.placements, shape=master.shape, stride=master.stride()
-        )
+        if self._gradient is None:  # it never moves, and wrapping it takes the host longer than the collective does
+            shard = own[: len(to_local(master))]
+            self._gradient = DTensor.from_local(
+                shard, master.device_mesh, master.placements, shape=master.shape, stride=master.stride()
+            )
+        master.grad = self._gradient
 
     def _by_rank(self, padded: Tensor) -> Tensor:
         """[ranks, *a shard's shape]"""
         return padded.unflatten(self._axis, (self._ranks.size(), -1)).movedim(self._axis, 0)
 
 
-def move_gradient(total: Tensor, copy: Any) -> None:
-    if copy.grad is not None:  # None where the experts' kernels have added it already
-        total.add_(copy.grad)
-        copy.grad = None
+def move_gradient(kernels: KernelPolicy, total: Tensor, copy: Any) -> None:
+    grad, copy.grad = copy.grad, None
+    if grad is None:  # the experts' kernels have added it already
+        return
+    if grad.dtype != total.dtype and kernels.passes(grad):
+        from moe.kernels.step.gradients import add_to
+
+        add_to(total, grad)
+    else:
+        total.add_(grad)

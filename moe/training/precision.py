@@ -80,7 +80,8 @@ class MixedPrecision:
             if self.keeps_copy(role) and master.dtype != self.dtype:
                 copy = nn.Parameter(torch.empty_like(master, dtype=self.dtype), master.requires_grad)
                 if master.requires_grad:
-                    copy.register_post_accumulate_grad_hook(functools.partial(move_gradient, self._sums[master]))
+                    hook = functools.partial(move_gradient, self.kernels, self._sums[master])
+                    copy.register_post_accumulate_grad_hook(hook)
                 self.copies[master] = copy
                 self._places.append((owner, name.rpartition(".")[2], master))
 

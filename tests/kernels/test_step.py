@@ -1,4 +1,4 @@
-"""The loss, the optimizer and the experts' running sums, in Triton's interpreter and on a GPU."""
+"""The norm, the loss, the optimizer and the experts' running sums, in Triton's interpreter and on a GPU."""
 
 import math
 from dataclasses import replace
@@ -10,13 +10,50 @@ import torch.nn.functional as F
 from moe.commands.hydra_app import compose
 from moe.kernels.experts import operators
 from moe.kernels.experts.buffers import NO_CASTING, Inputs
-from moe.kernels.policy import FUSED
-from moe.model.head import score_logits
+from moe.kernels.policy import FUSED, PLAIN
+from moe.model.head import head_losses, score_logits
+from moe.model.norm import RMSNorm
+from moe.parallel.keeping import move_gradient
 from moe.registry import BACKENDS
 from moe.training.optim.adamw import AdamW
 from moe.training.optim.muon import Muon, orthogonalize
 from tests.experts.cases import apply_backend, make_problem, solve
 from tests.support import assert_close
+
+
+def _check_norm(device, tokens, width):
+    norm, upstream = RMSNorm(width, 0.1, device=device), torch.randn(tokens, 2, width, device=device).bfloat16().mT
+    norm.weight.detach().copy_(torch.randn(width).bfloat16())
+    hidden = torch.randn(tokens, 2, width, device=device).bfloat16().requires_grad_()
+    exact = [each.detach().double().requires_grad_() for each in (hidden, norm.weight)]
+    output, expected = norm(hidden), exact[0] * (exact[0].square().mean(-1, keepdim=True) + 0.1).rsqrt() * exact[1]
+    assert output.grad_fn.name() == "FusedNormBackward"
+    for each in (output, expected):
+        each.mT.backward(upstream.to(each.dtype))
+    for pair in zip((output, hidden.grad, norm.weight.grad), (expected, *(each.grad for each in exact)), strict=True):
+        assert_close(*pair, 4e-3)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(0, 8), (3, 40), (130, 7168)])
+def test_the_norm_equals_fp64(on_kernels, tokens, width):
+    on_kernels(_check_norm, tokens, width)
+
+
+def _check_gradient_passes(device):
+    def total(kernels):
+        torch.manual_seed(0)
+        hidden, weight = (torch.randn(*shape, 24, device=device).bfloat16() for shape in ((1, 5), (99,)))
+        weight, targets = weight.requires_grad_(), torch.arange(5, device=device)[None]
+        (head_losses(hidden, weight, targets, None, kernels).total / 3).backward()
+        move_gradient(kernels, result := torch.ones_like(weight, dtype=torch.float32), weight)
+        assert weight.grad is None
+        return result - 1
+
+    assert_close(total(FUSED), total(PLAIN), 1e-3)
+
+
+def test_the_heads_gradient_is_scaled_and_added_as_by_pytorch(on_kernels):
+    on_kernels(_check_gradient_passes)
 
 
 def _check_loss(device, vocabulary, dtype, tolerance):

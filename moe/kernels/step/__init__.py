@@ -1,1 +1,1 @@
-"""The kernels of a training step outside the MoE layer: the loss and the optimizers. Every module imports Triton."""
+"""The kernels of a training step outside the MoE layer: norms, the loss and the optimizers. All import Triton."""

@@ -21,7 +21,7 @@ def build_runner(
     parallel, passes = config.parallel, CudaGraphStep(device) if config.trainer.cuda_graph else EagerStep()
     if meshes is None:
         return passes
-    keeper = Keeper(decoder, meshes, parallel, _compute_dtypes(config, decoder)) if parallel.keeps_weights else None
+    keeper = _keeper(config, decoder, meshes) if parallel.keeps_weights else None
     if pipeline:
         fast = eager = cast(EagerStep, PipelineStep(pipeline, keeper))
     else:
@@ -31,6 +31,9 @@ def build_runner(
     return BoundedStep(fast, eager, decoder, parallel.max_load, device)
 
 
-def _compute_dtypes(config: Config, decoder: Decoder) -> dict[torch.Tensor, torch.dtype]:
-    dtype_of = MixedPrecision(config).compute_dtype
-    return {each.parameter: dtype_of(each.role) for each in described_parameters(decoder)}
+def _keeper(config: Config, decoder: Decoder, meshes: Meshes) -> Keeper:
+    precision = MixedPrecision(config)
+    dtypes: dict[torch.Tensor, torch.dtype] = {
+        each.parameter: precision.compute_dtype(each.role) for each in described_parameters(decoder)
+    }
+    return Keeper(decoder, meshes, config.parallel, dtypes, precision.kernels)
