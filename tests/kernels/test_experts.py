@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import operator
 import subprocess
 import sys
 
@@ -55,14 +56,17 @@ def test_layouts_with_partial_tiles(interpreted, tilings, hidden, width, interle
     interpreted(_check_layout, tilings, hidden, width, {"interleaved": interleaved, "transposed": transposed})
 
 
-def _check_skew():
-    ids = ids_with_counts([0, 1, TILE_ROWS + 1, 4])
-    problem = make_problem(ids=ids, experts=3, hidden=16, width=144).to("cpu", torch.float16)
-    assert_matches_reference(solve_with("HOPPER_NARROW", problem), problem)
+def _check_skew(device, tilings):
+    ids = ids_with_counts([0, 1, TILE_ROWS + 1, 0, 0, 2, 0, 0, 4])  # one of eight is busy, and has more programs
+    problem = make_problem(ids=ids, experts=8, hidden=144, width=144).to(device, torch.float16)
+    is_hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
+    assert_matches_reference(solve_with(tilings if is_hopper else "PORTABLE", problem), problem)
 
 
-def test_experts_of_no_tiles_one_and_several(interpreted):
-    interpreted(_check_skew)
+@pytest.mark.parametrize("tilings", ["HOPPER_NARROW", "HOPPER_WIDE"])
+def test_experts_of_no_tiles_one_and_several(device, request, tilings):
+    run = request.getfixturevalue("interpreted") if device.type == "cpu" else operator.call
+    run(_check_skew, device, tilings)
 
 
 def _check_sentinels(bounded):

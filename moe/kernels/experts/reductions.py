@@ -9,8 +9,6 @@ from moe.kernels.experts.buffers import Schedule
 from moe.kernels.experts.tiling import multiprocessors
 from moe.kernels.support import cdiv
 
-_COLUMNS, _WARPS = 512, 2
-
 
 def fill_combined(
     result: Tensor,
@@ -21,9 +19,9 @@ def fill_combined(
     expert_ids: Tensor | None = None,
 ) -> None:
     """[T, H]: the sum over each token's `rows` [R, H] of (row + its expert's bias) * routing weight."""
-    (num_tokens, top_k), width, columns = schedule.rows.shape, rows.shape[1], _COLUMNS
+    (num_tokens, top_k), width, columns = schedule.rows.shape, rows.shape[1], 512
     _combine[(num_tokens * cdiv(width, columns),)](
-        result, rows, schedule.rows, weights, bias, expert_ids, width, top_k, columns, num_warps=_WARPS
+        result, rows, schedule.rows, weights, bias, expert_ids, width, top_k, columns, num_warps=1
     )
 
 

@@ -46,6 +46,11 @@ HOPPER = Tilings(
 )
 # Where I would leave the last tile of 256 columns a quarter empty or more.
 HOPPER_NARROW = HOPPER._replace(down_gradient=Tiling(128, 64, 4, 5, 128, tma=True))
+# From I = 1536 on, the copy costs less than the gather would.
+HOPPER_WIDE = HOPPER._replace(
+    gate_up_gradient=HOPPER.gate_up_gradient._replace(copies=True),
+    down_gradient=HOPPER.down_gradient._replace(copies=True),
+)
 # These fit the 99 KB of shared memory of the smallest supported GPU.
 PORTABLE = Tilings(*(Tiling(128, 32, 8, stages, 32) for stages in (4, 4, 4, 7, 7)))
 FLOAT32 = Tilings(*[Tiling(64, 16, 8, 3, 32)] * 5)
@@ -59,6 +64,8 @@ def choose_tilings(gate_up: Tensor, down: Tensor) -> Tilings:
     aligned = not any(number % 16 for number in (hidden, width, gate_up.data_ptr(), down.data_ptr()))
     if not hopper or not aligned or min(hidden, width) < 128:
         return PORTABLE
+    if width >= 1536:
+        return HOPPER_WIDE
     return HOPPER_NARROW if width <= 128 or 256 < width <= 384 else HOPPER
 
 

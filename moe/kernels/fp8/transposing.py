@@ -12,7 +12,7 @@ from moe.kernels.experts.buffers import TILE_ROWS, Schedule
 from moe.kernels.fp8.buffers import Scaled
 from moe.kernels.support import cdiv
 
-_COLUMNS, _WARPS = 128, 4
+_COLUMNS = 128
 
 
 def transpose_operands(tokens: Scaled, rows: Scaled, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,7 +23,7 @@ def transpose_operands(tokens: Scaled, rows: Scaled, schedule: Schedule) -> tupl
         result = values.new_empty(len(schedule.tiles), width, TILE_ROWS)
         _transpose[(len(result) * cdiv(width, _COLUMNS),)](
             result, values, *gather, schedule.tiles, schedule.totals, width, TILE_ROWS, _COLUMNS,
-            num_warps=_WARPS, num_stages=1,
+            num_warps=8, num_stages=1,
         )  # fmt: skip
         return result
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_WARPS = 4096  # enough to fill a large GPU. Each program leaves one row of the weight's gradient.
+_WARPS = 3072  # as many as an H100 runs at once. Each program leaves one row of the weight's gradient.
 
 
 class FusedNorm(torch.autograd.Function):
