@@ -1,7 +1,10 @@
 """Initial weights that depend on the seed alone, whatever the device and the layout."""
 
+import functools
 import math
+import operator
 import zlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,12 +20,10 @@ _BLOCK_ELEMENTS = 2**18
 @torch.no_grad()
 def initialize(model: nn.Module, seed: int, std: float) -> None:
     """Biases are 0, norms 1 and matrices normal. Each rank draws only the blocks of rows that its shards touch."""
-    for each in described_parameters(model):
-        if each.factor:
-            continue
-        if each.matrices:
-            _fill_normal(each, seed, std)
-        else:
+    own = [each for each in described_parameters(model) if not each.factor]
+    _run(draw for each in own if each.matrices for draw in _draws(each, seed, std))
+    for each in own:
+        if not each.matrices:
             to_local(each.parameter).fill_(each.role == "norm")
     for module in model.modules():
         if list(module.buffers(recurse=False)):  # no buffer is sharded, so its module can fill it
@@ -34,16 +35,22 @@ def initialize_adapters(model: nn.Module, seed: int) -> None:
     """B is 0, so that they start without effect. A has the variance that PEFT gives it."""
     for each in described_parameters(model):
         if each.factor == "a":
-            _fill_normal(each, seed, (3 * each.parameter.shape[-1]) ** -0.5)
+            _run(_draws(each, seed, (3 * each.parameter.shape[-1]) ** -0.5))
         elif each.factor == "b":
             to_local(each.parameter).zero_()
 
 
-def _fill_normal(described: Described, seed: int, std: float) -> None:
+def _run(draws: Iterable[Callable[[], None]]) -> None:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(operator.call, draws))
+
+
+def _draws(described: Described, seed: int, std: float) -> list[Callable[[], None]]:
+    """Each fills the shard's part of one block. A rank with one expert has only one for each parameter."""
     tensor, key = described.parameter, (seed, zlib.crc32(described.name.encode()))
     shard = to_local(tensor).detach()
     if shard.numel() == 0:
-        return
+        return []
     first, *offsets = shard_offsets(tensor)
     end = first + len(shard)
     columns = [slice(offset, offset + size) for offset, size in zip(offsets, shard.shape[1:], strict=True)]
@@ -51,9 +58,9 @@ def _fill_normal(described: Described, seed: int, std: float) -> None:
 
     def fill(top: int) -> None:
         shape = (min(height, len(tensor) - top), *tensor.shape[1:])
-        block = np.random.default_rng((*key, top)).standard_normal(shape, dtype=np.float32) * np.float32(std)
+        block = np.random.default_rng((*key, top)).standard_normal(shape, dtype=np.float32)
+        block *= np.float32(std)
         start, stop = max(top, first), min(top + height, end)
         shard[start - first : stop - first] = torch.from_numpy(block[start - top : stop - top, *columns])
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(fill, range(first - first % height, end, height)))
+    return [functools.partial(fill, top) for top in range(first - first % height, end, height)]
