@@ -52,6 +52,7 @@ _IMPLIED: dict[str, Any] = {
     "trainer.checkpoint": "full",
     "trainer.grad_precision": "fp32",
     "trainer.fp8_min_width": 1024,
+    "trainer.fp8_attention_projections": False,
     "trainer.cuda_graph": False,
 }
 

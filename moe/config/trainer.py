@@ -40,6 +40,7 @@ class TrainerConfig:
     check_memory: bool = True
     grad_precision: str = "fp32"
     fp8_min_width: int = FP8_MIN_WIDTH
+    fp8_attention_projections: bool = False
     cuda_graph: bool | str = "auto"
 
     def __post_init__(self) -> None:

@@ -26,7 +26,7 @@ _FIXED = ("seed", "model.", "moe.", "router.", "topk.", "lora.", "optim.name")
 _TRAJECTORY = ("balance.", "optim.")
 _OF_THE_TRAINER = (
     *("trainer.max_steps", "trainer.max_time", "trainer.checkpoint"),
-    *("trainer.precision", "trainer.grad_precision", "trainer.fp8_min_width"),
+    *("trainer.precision", "trainer.grad_precision", "trainer.fp8_min_width", "trainer.fp8_attention_projections"),
 )
 _REPORTED = (*_TRAJECTORY, *_OF_THE_TRAINER, "plugins", "callbacks.")
 

@@ -29,7 +29,7 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
         add_adapters(decoder, config.lora)
         MixedPrecision(config).narrow(decoder, base_names(decoder, config.lora))
     if config.trainer.precision == "fp8":
-        use_fp8(decoder, config.trainer.fp8_min_width)
+        use_fp8(decoder, config.trainer.fp8_min_width, config.trainer.fp8_attention_projections)
     replace(policy_for(config.backend.name), flash=config.backend.attention == "flash").apply_to(decoder)
     described = list(described_parameters(decoder))
     for each in described:

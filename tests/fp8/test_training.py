@@ -29,6 +29,7 @@ from tests.training.test_precision import FAST, GPU, curves
 from tests.verify.test_verify import scaled_gradient
 
 FP8 = "trainer.precision=fp8", "trainer.fp8_min_width=16"
+PROJECTIONS = "trainer.fp8_attention_projections=true"
 FEW = "moe.num_experts=4", "topk.k=2"
 
 pytestmark = pytest.mark.filterwarnings("ignore:Experts of")
@@ -46,6 +47,12 @@ def test_only_experts_and_mlps_change_and_no_parameter_does():
     }
     assert list(ours.state_dict()) == list(plain.state_dict())
     assert not any(module.kernels.allowed for module in ours.modules() if isinstance(module, Fp8Linear))
+
+
+@pytest.mark.parametrize(("bias", "cast"), [("false", "qkvo"), ("true", "o")])
+def test_attentions_projections_change_if_asked_and_without_a_bias(bias, cast):
+    attention = outline_decoder(configure(PROJECTIONS, f"model.qkv_bias={bias}"), 256).layers[0].self_attn
+    assert "".join(name[0] for name, each in attention.named_children() if isinstance(each, Fp8Linear)) == cast
 
 
 def test_refuses_adapters_and_warns_of_narrow_experts():
@@ -87,6 +94,7 @@ def test_verify_passes_and_catches_a_planted_fault(own_parts):
     "overrides",
     [
         "model.recompute=true optim=muon",
+        f"{PROJECTIONS} model.qkv_bias=false model.recompute=attention",
         *(
             pytest.param(f"{layout} trainer.devices=2", marks=pytest.mark.slow)
             for layout in (
@@ -178,6 +186,7 @@ def test_the_plan_counts_the_kept_casts(layout):
     "overrides",
     [
         "recipe=olmoe_6l",
+        f"recipe=olmoe_6l {PROJECTIONS}",
         "recipe=glm45_2b",
         "recipe=glm45_2b optim=muon model.recompute=true",
         "recipe=glm45_2b model.compile=true",

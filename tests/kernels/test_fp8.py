@@ -249,8 +249,8 @@ def uses(kernel, pattern):
 def test_hopper_gets_its_fast_instructions():
     """An operand in the wrong layout, or a promoted sum, would compile and be right, and slow."""
     kernels = compiled_for("90", "HOPPER")
-    products = {"_project_up", "_project", "_back_through_activation"}
-    assert {kernel["name"] for kernel in kernels} == products | {"_cast_rows", "_cast_columns"}
+    products = {"_project_up", "_project", "_back_through_activation", "_sum_outer_products"}
+    assert {kernel["name"] for kernel in kernels} == products | {"_cast_rows", "_cast_columns", "_transpose"}
     for kernel in kernels:
         assert not uses(kernel, r"(ld|st)\.(shared|global)[:\w]*\.[bu](8|16)"), kernel
         # Two programs of this one share a multiprocessor, for which its epilogue spills as much in bf16.
@@ -259,7 +259,7 @@ def test_hopper_gets_its_fast_instructions():
         if kernel["name"] in products:
             assert uses(kernel, r"wgmma\.mma_async.*k32\.f32\.e4m3\.e4m3") and not uses(kernel, r"mma\..*"), kernel
             assert uses(kernel, r"wgmma\.wait_group.* 1;") and uses(kernel, r"cp\.async\.bulk\.tensor.*"), kernel
-        else:
+        elif kernel["name"] != "_transpose":
             assert uses(kernel, r"cvt\.rn\.satfinite\.e4m3x2\.f32"), kernel  # one rounding, and not two through fp16
 
 
@@ -267,4 +267,6 @@ def test_hopper_gets_its_fast_instructions():
 def test_the_portable_tiles_fit_ada():
     kernels = compiled_for("89", "PORTABLE")
     assert max(kernel["SHARED"] for kernel in kernels) <= 99 * 1024
-    assert all(uses(kernel, r"mma\.sync.*e4m3.*") for kernel in kernels if "cast" not in kernel["name"])
+    assert all(
+        uses(kernel, r"mma\.sync.*e4m3.*") for kernel in kernels if not re.search("cast|transpose", kernel["name"])
+    )

@@ -34,7 +34,7 @@ class Tilings(NamedTuple):
 
     def for_fp8(self) -> "Tilings":
         """A step of the same bytes is twice as deep."""
-        return self._make(tiling._replace(depth=2 * tiling.depth) for tiling in self)
+        return Tilings(*(tiling._replace(depth=2 * tiling.depth) for tiling in self))
 
 
 HOPPER = Tilings(

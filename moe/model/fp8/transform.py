@@ -1,4 +1,4 @@
-"""The transform that turns a model's experts, and its MLPs that are wide enough, to FP8."""
+"""The transform that turns a model's experts, and its linear layers that are wide enough, to FP8."""
 
 import warnings
 
@@ -6,26 +6,27 @@ from torch import nn
 
 from moe.experts.module import Experts
 from moe.model.fp8.linear import Fp8Linear
-from moe.model.mlp import MLP
+from moe.model.roles import modules_with_roles
 
 NARROWEST_EXPERT = 512  # below this, memory traffic sets the time, and the casts add to it
 
 
-def use_fp8(model: nn.Module, min_width: int) -> None:
-    """A dense or shared MLP stays as it is unless both its widths are multiples of 16, and at least `min_width`.
+def use_fp8(model: nn.Module, min_width: int, attention_projections: bool = False) -> None:
+    """A linear layer stays as it is unless it has no bias, and its widths are multiples of 16 from `min_width` on.
 
     The kernel policy is to be applied afterwards, so that it reaches the new layers.
     """
-    for module in list(model.modules()):
+    roles = ("dense_mlp", "shared_experts", *["attention"] * attention_projections)
+    for _, module, role in list(modules_with_roles(model)):
         if isinstance(module, Experts):
             module.fp8 = True
-        elif isinstance(module, MLP) and is_wide_enough(module.down_proj.weight.shape, min_width):
-            for name in ("gate_proj", "up_proj", "down_proj"):
-                module.register_module(name, Fp8Linear(getattr(module, name)))
+        for name, child in list(module.named_children()):
+            if role in roles and isinstance(child, nn.Linear) and _gains(child, min_width):
+                module.register_module(name, Fp8Linear(child))
 
 
-def is_wide_enough(widths: tuple[int, ...], min_width: int) -> bool:
-    return all(width >= min_width and width % 16 == 0 for width in widths)
+def _gains(linear: nn.Linear, min_width: int) -> bool:
+    return linear.bias is None and all(width >= min_width and width % 16 == 0 for width in linear.weight.shape)
 
 
 def warn_if_narrow(hidden: int, expert_width: int) -> None:
