@@ -92,6 +92,8 @@ def violation_metric(settings: Sequence[Setting]) -> str:
 
 
 def _as_typed(setting: Setting, key: str) -> str:
+    if setting.config.get(key) in ("true", "false"):  # a sweep hands its jobs Python's spelling
+        return setting.config[key]
     spellings = dict.fromkeys(printable(run.typed[key]) for run in setting.runs if key in run.typed)
     return " / ".join(spellings) or setting.config.get(key, "(default)")
 

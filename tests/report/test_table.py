@@ -159,6 +159,12 @@ def test_spelling_and_untyped_defaults(tmp_path):
     assert labels_of(tmp_path) == ["topk.k=2", "topk.k=4"]
 
 
+def test_a_swept_boolean_is_spelled_as_in_yaml(tmp_path):
+    write_run(tmp_path / "0", config={"model.dense": False})
+    write_run(tmp_path / "1", "model.dense=True", config={"model.dense": True})
+    assert labels_of(tmp_path) == ["model.dense=false", "model.dense=true"]
+
+
 def test_only_finished_runs_enter_a_mean(tmp_path):
     write_run(tmp_path / "0", "seed=0")
     write_failure(write_run(tmp_path / "1", "seed=1", loss=9), "Traceback (most recent call last):\n  x\nKeyError: 1")
