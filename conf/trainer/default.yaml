@@ -4,7 +4,7 @@ accelerator: auto # auto, cpu, cuda (or gpu) or npu
 devices: 1 # ranks per node; auto is one for each GPU or NPU
 num_nodes: 1 # more than one needs torchrun or Slurm
 precision: auto # fp32, bf16 or fp8 compute, always with fp32 master weights; auto is fp32 on a CPU, else bf16
-fp8_min_width: 1024 # precision=fp8: a linear layer stays in bf16 if either of its widths is below this
+fp8_min_width: 1024 # precision=fp8: an MLP's or attention's layer stays in bf16 if either of its widths is below this
 fp8_attention_projections: false # precision=fp8: attention's linear layers are cast too, if they have no bias
 log_every: 10 # optimizer steps between logged rows
 val_every: 100 # between validations; null for the last step only

@@ -59,7 +59,7 @@ class Job:
         return summary if summary.get("finished") else None
 
     def _other_settings(self, earlier: Description, config: Config) -> dict[str, str]:
-        then = with_keys(earlier.config, earlier.asked or self.asked)
+        then = with_keys(earlier.config, self.asked | (earlier.asked or {}))  # an older run noted fewer keys, or none
         changes = differences(then, asdict(config), "the folder")
         if Path(config.data.tokenizer).parent.name == "checkpoints" and config.init_from is not None:
             changes.pop("data.tokenizer", None)  # a checkpoint's copy, whose name changes with the step

@@ -7,7 +7,7 @@ from moe import MoEConfig, MoELayer, TopKConfig
 from moe.errors import UserError
 from moe.experts.activations import Activation
 from moe.experts.backend import Workload, choose_backend
-from moe.experts.fp8.emulation import rounded
+from moe.experts.fp8.emulation import outer_products, rounded
 from moe.model.fp8.linear import Fp8Linear
 from moe.registry import BACKENDS
 from tests.experts.cases import make_problem, oracle, solve
@@ -52,6 +52,13 @@ def test_the_experts_cost_what_three_bits_do(outlier):
     for name in ("output", "hidden", "weights"):
         assert 0.03 < relative_error(result[name][1:], exact[name][1:]) < 0.08
     assert_close(result, exact, 0.08 if outlier == 1 else 0.15)
+
+
+@pytest.mark.parametrize(("power", "least", "most"), [(0, 0.03, 0.045), (12, 0.03, 0.045), (21, 1, 1)])
+def test_a_token_with_a_huge_gradient_leaves_the_others_twelve_binades(power, least, most):
+    tokens, rows = torch.randn(64, 32), torch.randn(64, 48)
+    tokens[0], tokens[0, 0] = 0, 3 * 2**power
+    assert least <= relative_error(outer_products(tokens, rows)[1:], (tokens.T @ rows)[1:]) <= most
 
 
 def make_layer(hidden=64, width=32, **options):

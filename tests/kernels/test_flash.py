@@ -1,6 +1,7 @@
 """`backend.attention=flash`: when it is taken or refused, and on a Hopper GPU with `flash-attn-4`, what it computes."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,19 +39,20 @@ def test_refusals(monkeypatch, overrides, capability, words):
 @pytest.mark.parametrize(
     ("overrides", "package", "chosen"),
     [
-        ("", sys, "flash"),
-        ("", None, "sdpa"),
-        ("backend.attention=sdpa", sys, "sdpa"),
-        ("data.document_mask=true", sys, "sdpa"),
-        ("data.seq_len=1024", sys, "sdpa"),
-        ("model.compile=true", sys, "sdpa"),
-        ("backend.name=reference", sys, "sdpa"),
+        ("", "whole", "flash"),
+        ("", "absent", "sdpa"),
+        ("", "stub", "sdpa"),
+        ("backend.attention=sdpa", "whole", "sdpa"),
+        ("data.document_mask=true", "whole", "sdpa"),
+        ("data.seq_len=1024", "whole", "sdpa"),
+        ("model.compile=true", "whole", "sdpa"),
+        ("backend.name=reference", "whole", "sdpa"),
     ],
-    ids=lambda value: value if isinstance(value, str) else str(bool(value)),
 )
 def test_auto_takes_it_where_it_is_installed_and_faster(monkeypatch, overrides, package, chosen):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setitem(sys.modules, "flash_attn.cute", package)
+    packages = {"whole": SimpleNamespace(flash_attn_func=print), "stub": SimpleNamespace(), "absent": None}
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", packages[package])
     config = compose(["recipe=glm45_2b", "backend=triton", "trainer.precision=bf16", *overrides.split()])
     assert choose_attention(config, torch.device("cuda")) == chosen
 

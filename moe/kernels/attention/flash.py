@@ -1,6 +1,7 @@
 """Causal attention by the optional `flash-attn-4` package, and when a run takes it."""
 
 import importlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,8 +16,7 @@ HEAD_SIZES = (64, 128)
 @torch.compiler.disable  # it compiles its own kernels, in code that cannot be traced
 def flash_attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Each [B, S, heads, size]. There may be fewer heads of keys and values."""
-    function = importlib.import_module("flash_attn.cute").flash_attn_func
-    return function(query, key, value, softmax_scale=scale, causal=True)[0]
+    return _function()(query, key, value, softmax_scale=scale, causal=True)[0]
 
 
 def choose_attention(config: Config, device: torch.device) -> str:
@@ -27,6 +27,11 @@ def choose_attention(config: Config, device: torch.device) -> str:
     if asked == "flash" and (reason := _unsupported_reason(config, device)):
         raise UserError(f"backend.attention=flash cannot run: it {reason}\nbackend.attention=auto will run here.")
     return asked
+
+
+def _function() -> Callable[..., tuple[Tensor, ...]]:
+    """The `flash-attn` package may install a folder of this name too, without the function."""
+    return importlib.import_module("flash_attn.cute").flash_attn_func
 
 
 def _is_faster(config: Config) -> bool:
@@ -46,7 +51,7 @@ def _unsupported_reason(config: Config, device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9:
         return "needs a Hopper GPU (H100, H200)."
     try:
-        importlib.import_module("flash_attn.cute")
+        _function()
     except Exception as error:  # with a compiler of another version, any error can come out
         return f"needs the package flash-attn-4, as docs/backends.md installs it, and importing that gave {error!r}."
     return None

@@ -28,7 +28,7 @@ class Tilings(NamedTuple):
     up: Tiling
     plain: Tiling  # the down projection, and the input's gradient
     back: Tiling  # through the down projection and the activation
-    # These load token indices and then the tokens, and the two loads share the stages: 7 give 4 buffers of each.
+    # Where these gather, the indices and the tokens share the stages: 7 give 4 buffers of each. See `without_gather`.
     gate_up_gradient: Tiling
     down_gradient: Tiling
 

@@ -12,7 +12,7 @@ NARROWEST_EXPERT = 512  # below this, memory traffic sets the time, and the cast
 
 
 def use_fp8(model: nn.Module, min_width: int, attention_projections: bool = False) -> None:
-    """A linear layer stays as it is unless it has no bias, and its widths are multiples of 16 from `min_width` on.
+    """The linear layers are those of dense MLPs and shared experts, and on request of attention.
 
     The kernel policy is to be applied afterwards, so that it reaches the new layers.
     """
