@@ -4,6 +4,6 @@ defaults:
   - _self_
 
 name: muon
-momentum: 0.95 # Nesterov's
-newton_schulz_steps: 5 # iterations that orthogonalise each update
-update_rms: 0.2 # of an update, before lr; about AdamW's, so that its learning rates carry over
+momentum: 0.95 # optim=muon: Nesterov's
+newton_schulz_steps: 5 # optim=muon: iterations that orthogonalise each update
+update_rms: 0.2 # optim=muon: of an update, before lr; about AdamW's, so that its learning rates carry over

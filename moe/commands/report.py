@@ -37,6 +37,10 @@ def main(arguments: Sequence[str]) -> None:
         options.figure is None or options.figure.suffix.lower() in _FIGURE_FORMATS,
         f"--figure {options.figure} has no known format. End its name with one of: {', '.join(_FIGURE_FORMATS)}.",
     )
+    require(
+        options.csv is None or options.csv.suffix.lower() not in (".html", ".json", ".jsonl"),
+        f"--csv {options.csv} could replace the page, or a run's own file. End its name with .csv.",
+    )
     folder = options.sweep.expanduser()
     runs = read_runs(folder)
     settings = pool(runs)

@@ -30,11 +30,6 @@ class BalanceConfig:
         require_choice("balance.scope", self.scope, SCOPES)
         require_choice("balance.global_counts", self.global_counts, ("exact", "running"))
         BIAS_RULES.require(self.bias_rule)
-        require(
-            self.bias_rule != "quantile" or self.bias_rate <= 1,
-            f"balance.bias_rate={self.bias_rate} would overshoot: for balance.bias_rule=quantile it is the share of "
-            "the way to an even load. Set it to 1 or less.",
-        )
         for name, coefficient in self.losses.items():
             require(
                 name not in ("aux_loss", "z_loss", "mtp_loss"),
@@ -51,6 +46,12 @@ class BalanceConfig:
             )
             if not self.strengths[name]:
                 warnings.warn(f"balance.schedule.{name} does nothing, since it multiplies a {name} of 0.", stacklevel=1)
+        factor = max(factor for _, factor in self.schedule.get("bias_rate", [[0, 1]]))
+        require(
+            self.bias_rule != "quantile" or self.bias_rate * factor <= 1,
+            f"balance.bias_rate={self.bias_rate}{f' times its schedule of {factor}' * (factor != 1)} would overshoot: "
+            "for balance.bias_rule=quantile it is the share of the way to an even load. Keep it at 1 or less.",
+        )
 
     @property
     def needs_global_counts(self) -> bool:

@@ -15,7 +15,7 @@ def check_expert_ids(expert_ids: Tensor, mask: Tensor, num_experts: int) -> None
     """
     if expert_ids.is_floating_point() or expert_ids.dtype == torch.bool:
         raise UserError(f"expert_ids must be integers, and are {expert_ids.dtype}.")
-    if torch.compiler.is_compiling() or (expert_ids.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not _is_readable(expert_ids):
         return
     used = expert_ids.long()[mask]
     if len(outside := used[(used < 0) | (used >= num_experts)]):
@@ -40,4 +40,13 @@ def by_layer(record: Tensor, tokens: Tensor, model: ModelConfig, k: int) -> Tens
         f"but got {list(record.shape)}.",
     )
     record = record.reshape(batch, length, *record.shape[-2:]).movedim(2, 0)
-    return record if len(record) == len(sparse) else record[sparse]
+    record = record if len(record) == len(sparse) else record[sparse]
+    require(
+        not _is_readable(record) or bool(record.long().sort().values.diff().all()),
+        f"expert_ids names an expert twice for one token. Give each token {k} different experts in every MoE layer.",
+    )
+    return record
+
+
+def _is_readable(ids: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing()))

@@ -7,6 +7,13 @@ from moe.report.spreadsheet import write_csv
 from tests.report.sweeps import compared, read_csv, write_run
 
 
+@pytest.mark.parametrize("name", ["report.html", "0/metrics.jsonl"])
+def test_it_replaces_neither_the_page_nor_a_runs_metrics(tmp_path, name):
+    write_run(tmp_path / "0")
+    with pytest.raises(SystemExit, match=r"End its name with \.csv"):
+        main(["report", str(tmp_path), "--csv", str(tmp_path / name)])
+
+
 def test_numbers_are_numbers_in_full(tmp_path):
     for seed in range(3):
         write_run(tmp_path / f"a{seed}", "own.shift=-1e-3", f"seed={seed}", loss=2 + seed / 3, violation=1 + seed)

@@ -115,6 +115,8 @@ def test_a_selection_that_it_cannot_balance_is_refused(own_parts, overrides, wor
 def test_a_rate_that_overshoots_is_refused():
     with pytest.raises(UserError, match=r"balance.bias_rate=2.0 would overshoot"):
         compose([*SMALL, "balance=quantile", "balance.bias_rate=2"])
+    with pytest.raises(UserError, match=r"times its schedule of 5 would overshoot"):
+        compose([*SMALL, "balance=quantile", "+balance.schedule.bias_rate=[[0,1],[4,5]]"])
 
 
 def test_counts_alone_are_refused():

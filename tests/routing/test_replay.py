@@ -54,3 +54,5 @@ def test_a_loaded_model_replays_a_record_as_transformers_would(tmp_path):
     assert relative_error(ours(tokens), expected) > 0.01
     with pytest.raises(ValueError, match=r"\[14, 2, 8\] or \[2, 7, 2, 8\] here, but got \[13, 3, 8\]"):
         ours(tokens, expert_ids=record[1:])
+    with pytest.raises(ValueError, match="names an expert twice"):
+        ours(tokens, expert_ids=torch.zeros_like(record))
