@@ -49,7 +49,7 @@ def run_hydra(task: Task, arguments: Sequence[str]) -> None:
             app.run(task, overrides, RunMode.MULTIRUN if is_sweep else RunMode.RUN)
 
 
-def compose(arguments: Sequence[str] = ()) -> Config:
+def compose(arguments: Sequence[str] = (), *, any_layout: bool = False) -> Config:
     """Of overrides, and `--config-dir`."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd")
@@ -57,7 +57,7 @@ def compose(arguments: Sequence[str] = ()) -> Config:
     options.overrides = overrides
     with _opened(options) as app:
         composed = _compose_lone(app, options.overrides)
-        return to_config(composed, options.overrides, own_run(composed))
+        return to_config(composed, options.overrides, own_run(composed), any_layout=any_layout)
 
 
 @contextlib.contextmanager

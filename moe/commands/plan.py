@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
     given = options.device_memory
     require(given is None or 0 < given < math.inf, f"--device-memory {given} must be a number of GiB above 0.")
     require(0.001 <= options.mfu <= 1, f"--mfu {options.mfu:g} must be a share from 0.001 to 1, such as 0.3.")
-    config = compose(overrides)
+    config = compose(overrides, any_layout=options.search)
     # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
     from moe.data.tokenizer import vocab_size_of
     from moe.plan.description import describe

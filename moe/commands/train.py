@@ -78,9 +78,10 @@ def _train(composed: DictConfig, job: Job, isolate: bool) -> float | None:
             return summary.get("val/loss")
 
         # Imported late, so that `--help` and config errors do not wait for torch and Lightning.
-        from moe.plan.fitting import fitted
+        from moe.plan.fitting import check_stages, fitted
         from moe.training.launch.ranks import launch
         from moe.training.run import train
 
+        check_stages(config)
         with job.stop_explained(config):
             return launch(functools.partial(train, job, fit=fitted), config, isolate=isolate)

@@ -104,13 +104,29 @@ class Layout:
         return f"{pipeline}replicate {self.replicate} x shard {self.shard}, ep {self.ep}{context}"
 
 
+def divisors(number: int) -> list[int]:
+    """In rising order."""
+    low = [each for each in range(1, math.isqrt(max(number, 0)) + 1) if number % each == 0]
+    return sorted({*low, *(number // each for each in low)})
+
+
+def _dividing(parallel: ParallelConfig, world: int) -> str:
+    """The overrides that keep as much of the pipeline, and of the division of sequences, as so many ranks can."""
+    pp = math.gcd(parallel.pp, world)
+    values = {"pp": pp, "cp": math.gcd(parallel.cp, world // pp)}
+    if pp != parallel.pp:
+        values |= {"pp_interleave": 1}
+    changed = [f"parallel.{name}={value}" for name, value in values.items() if value != getattr(parallel, name)]
+    return " ".join(changed + ["parallel.pp_layers=null"] * bool(pp != parallel.pp and parallel.pp_layers))
+
+
 def arrange(parallel: ParallelConfig, devices: int, num_nodes: int, num_experts: int) -> Layout:
     world = devices * num_nodes
     ranks = f"trainer.devices={devices} x trainer.num_nodes={num_nodes}"
     require(
         world % (parallel.pp * parallel.cp) == 0,
         f"parallel.pp={parallel.pp} x parallel.cp={parallel.cp} does not divide the {world} rank(s) of {ranks}. "
-        f"trainer.devices={math.lcm(world, parallel.pp * parallel.cp) // num_nodes} would do.",
+        f"Add ranks, or set {_dividing(parallel, world)}. `moe plan --search` lists the layouts that work.",
     )
     if parallel.pp > 1:
         world, ranks = world // parallel.pp, f"{ranks} / parallel.pp={parallel.pp}"

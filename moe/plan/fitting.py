@@ -21,6 +21,12 @@ _CERTAIN = 0.6  # of the estimate beyond the state; compilation or a leaner kern
 _WORTHWHILE = 0.99  # of the estimate, which a remedy must get below
 
 
+def check_stages(config: Config) -> None:
+    """Refuses a pipeline with a frozen stage before any rank starts. Outlining the model finds it."""
+    if config.parallel.pp > 1 and (config.optim.freeze or config.lora.rank is not None):
+        make_plan(config, config.model.vocab_size or vocab_size_of(config.data))
+
+
 def fitted(config: Config) -> Config:
     """Decides the `auto`s of `parallel`, and refuses a run that plainly cannot fit. A close call may try.
 

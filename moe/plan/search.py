@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from moe.config.layout import divisors
 from moe.config.schema import Config
 from moe.errors import UserError
 from moe.model.stages import frozen_stages
@@ -28,8 +29,8 @@ def search(given: Plan, available: float, mfu: float) -> list[Candidate]:
     """Best first. Each pipeline and division of the experts gets the least sacrifice with which it fits."""
     config, found = given.config, []
     world = config.trainer.world_size
-    for pp in (pp for pp in _divisors(world) if pp <= _DEEPEST):
-        sizes = [ep for ep in _divisors(world // pp) if config.moe.num_experts % ep == 0]
+    for pp in (pp for pp in divisors(world) if pp <= _DEEPEST):
+        sizes = [ep for ep in divisors(world // pp) if config.moe.num_experts % ep == 0]
         for ep in sizes if config.model.moe_layers else [1]:
             for interleave in (1, 2) if pp > 1 else (1,):
                 layout = {"replicate": 1, "pp": pp, "pp_interleave": interleave, "pp_layers": None, "ep": ep}
@@ -78,7 +79,7 @@ def _least_sacrifice(given: Plan, layout: dict[str, Any], available: float) -> P
 
 
 def _leaner(config: Config, layout: dict[str, Any]) -> Iterator[Config]:
-    divided = ((1, cp) for cp in _divisors(config.model.heads))
+    divided = ((1, cp) for cp in divisors(config.model.heads))
     for micro_batch, cp in dict.fromkeys([(config.micro_batch, 1), *divided]):
         try:
             parallel = replace(config.parallel, **layout, **_OPEN, cp=cp)
@@ -92,7 +93,3 @@ def _overrides(config: Config) -> str:
     values = {f"parallel.{name}": getattr(config.parallel, name) for name in names}
     values |= {"data.micro_batch": config.micro_batch, "model.recompute": config.model.recompute}
     return " ".join(f"{key}={show(value)}" for key, value in values.items())
-
-
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]

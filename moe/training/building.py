@@ -43,8 +43,8 @@ def outline_decoder(config: Config, vocab_size: int) -> Decoder:
     if frozen := frozen_stages(config, decoder):
         raise UserError(
             f"parallel.pp={config.parallel.pp} needs something to train in the blocks of every stage, and blocks "
-            f"{frozen[0].start} to {frozen[0].stop - 1} are all frozen. Set parallel.pp=1, or change "
-            "parallel.pp_layers."
+            f"{frozen[0].start} to {frozen[0].stop - 1} are all frozen. Make fewer stages with parallel.pp "
+            "and parallel.pp_interleave, or move their bounds with parallel.pp_layers."
         )
     return decoder
 

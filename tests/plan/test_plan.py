@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moe.commands import plan as command
 from moe.commands.hydra_app import compose
+from moe.commands.main import main
 from moe.data.stream import Batch
 from moe.errors import UserError
 from moe.model.decoder import Decoder
@@ -163,6 +164,30 @@ def test_a_search_lists_overrides_that_fit_and_the_best_first(capsys):
         assert plan_of(compose([*given, *row[5:]])).fits(available)
     command.main([*given, "--search", "--device-memory=1e-6"])
     assert "No layout fits" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("given", ["parallel.ep=4 trainer.devices=2", "trainer.devices=3 data.micro_batch=3"])
+def test_a_search_needs_no_layout_that_works(capsys, given):
+    given = [*SMALL, "data.global_batch=4", *given.split()]
+    with pytest.raises(UserError, match="does not divide"):
+        compose(given)
+    command.main([*given, "--search"])
+    assert compose([*given, *capsys.readouterr().out.splitlines()[2].split()[5:]]).layout.sharded
+
+
+@pytest.mark.parametrize("given", ["parallel.cp=2", "parallel.pp=4 parallel.pp_layers=[1,1,1,1] trainer.devices=2"])
+def test_too_few_ranks_are_refused_with_a_layout_that_works(given):
+    given = [*SMALL, "model.layers=4", *given.split()]
+    with pytest.raises(UserError, match="Add ranks, or set") as refusal:
+        compose(given)
+    assert compose([*given, *str(refusal.value).partition("or set ")[2].partition(". ")[0].split()]).layout.cp == 1
+
+
+def test_a_frozen_stage_is_refused_before_any_rank_starts(tmp_path, monkeypatch):
+    monkeypatch.setattr("moe.training.launch.ranks.launch", None)
+    frozen = "optim.freeze=[attention,norm,dense_mlp]", "parallel.pp=2", "parallel.pp_layers=[1,2]"
+    with pytest.raises(SystemExit, match="blocks 0 to 0 are all frozen"):
+        main(["train", *SMALL, *frozen, "trainer.devices=2", f"hydra.run.dir={tmp_path}"])
 
 
 def test_a_search_leaves_out_a_pipeline_with_a_frozen_stage(capsys):

@@ -11,7 +11,7 @@ from moe.commands.composition.init_from import adopt_architecture
 from moe.commands.composition.internals import compose_again
 from moe.commands.composition.keys import NAME_LISTS, SECTIONS, TYPES
 from moe.commands.composition.resuming import adopt_stored_run
-from moe.commands.composition.tuning import give_way, with_any_pipeline
+from moe.commands.composition.tuning import give_way, with_any_layout, with_any_pipeline
 from moe.config.schema import Config
 from moe.config.stored import dotted_keys
 from moe.config.trainer import TrainerConfig
@@ -20,10 +20,13 @@ from moe.plugins import load_plugins
 from moe.training.launch.environment import launched_ranks
 
 
-def to_config(composed: DictConfig, overrides: Sequence[str], own_run: Path | None = None) -> Config:
+def to_config(
+    composed: DictConfig, overrides: Sequence[str], own_run: Path | None = None, *, any_layout: bool = False
+) -> Config:
     """Checks every key and type against the schema, and builds it, which checks the values.
 
     `own_run` is the run's folder, if the command carries on what is there: in a sweep, or with `resume=auto`.
+    `any_layout` is for a command that will choose the layout itself.
     """
     values = to_values(composed)
     give_way(values, overrides)
@@ -34,7 +37,7 @@ def to_config(composed: DictConfig, overrides: Sequence[str], own_run: Path | No
     load_plugins(values["plugins"])
     if values["init_from"] is not None and not has_architecture:
         adopt_architecture(values, overrides, lambda family: to_values(compose_again(overrides, [f"moe={family}"])))
-    return with_any_pipeline(_build, values, overrides)
+    return with_any_layout(_build, values) if any_layout else with_any_pipeline(_build, values, overrides)
 
 
 def _build(values: dict[str, Any]) -> Config:

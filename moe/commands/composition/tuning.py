@@ -1,13 +1,20 @@
 """The keys of our full-size recipes that suit only the whole model, from scratch, on all its ranks.
 
-They give way to a command that shrinks such a recipe, starts it from stored weights or carries on a run.
+They give way to a command that shrinks such a recipe, starts it from stored weights or carries on a run. Any layout
+gives way to a search for one.
 """
 
+import contextlib
+import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from moe.config.data import DataConfig
+from moe.config.layout import divisors
 from moe.config.schema import Config
+from moe.config.trainer import TrainerConfig
 from moe.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,6 +48,22 @@ def with_any_pipeline(build: Callable[[dict[str, Any]], Config], values: Any, ov
         config = build(values | {"parallel": values["parallel"] | {"pp": 1}})
         log.warning(f"The recipe's pipeline is left out: {error}")
         return config
+
+
+def with_any_layout(build: Callable[[dict[str, Any]], Config], values: Any) -> Config:
+    """With its own if these ranks can have that, and otherwise with the plainest that they can."""
+    try:
+        return build(values)
+    except UserError:
+        world, widest = TrainerConfig(**values["trainer"]).world_size, DataConfig(**values["data"]).micro_batch
+        pipelines = [pp for pp in divisors(world) if pp <= values["model"]["layers"]]
+        for pp, cp in itertools.product(pipelines, divisors(math.gcd(world, values["model"]["heads"]))):
+            layout = {"replicate": 1, "ep": 1, "pp": pp, "pp_interleave": 1, "pp_layers": None, "cp": cp}
+            for micro_batch in reversed(divisors(widest)) if widest else [widest]:
+                data = values["data"] | {"micro_batch": micro_batch}
+                with contextlib.suppress(UserError):
+                    return build(values | {"parallel": values["parallel"] | layout, "data": data})
+        raise
 
 
 def _typed(overrides: Sequence[str]) -> dict[str, str]:
