@@ -11,7 +11,7 @@ def build_schedule(expert_ids, num_experts, schedule):
     schedule.tokens[:] = schedule.slots // expert_ids.shape[1]
     schedule.rows[:] = slots.argsort().masked_fill(ids == num_experts, -1).view_as(expert_ids)
     runs = torch.stack([torch.arange(num_experts), counts.cumsum(0) - counts, counts], 1)
-    schedule.runs[:] = runs[counts.argsort(descending=True, stable=True)]
+    schedule.runs[:, :3] = runs[counts.argsort(descending=True, stable=True)]  # SonicMoE has no use for our tiles
     schedule.totals[1] = counts.sum()
 
 
@@ -36,7 +36,7 @@ def fill_routing_gradient(result, terms, grad, bias, expert_ids, schedule):
 def fill_bias_gradient(result, source, schedule, weights=None):
     if weights is not None:
         source = source[schedule.tokens] * weights.flatten()[schedule.slots, None]
-    for expert, first, count in schedule.runs.tolist():
+    for expert, first, count in schedule.runs[:, :3].tolist():
         result[expert] = source[first : first + count].float().sum(0)
 
 

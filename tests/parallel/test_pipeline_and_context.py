@@ -125,7 +125,7 @@ def test_the_stage_with_a_large_head_gets_fewer_blocks():
 @pytest.mark.parametrize(
     ("overrides", "remedy"),
     [
-        ("parallel.pp=2 trainer.devices=3", "trainer.devices=6"),
+        ("parallel.pp=2 trainer.devices=3", "parallel.pp=1"),
         ("parallel.pp_interleave=2", "parallel.pp_interleave=1"),
         (f"{PP2} parallel.pp_layers=[1,1] model.layers=3", "parallel.pp_layers=null"),
         (f"{PP4} model.layers=4 data.global_batch=2 data.micro_batch=1", "data.global_batch=4"),
