@@ -200,7 +200,7 @@ def main() -> None:
     parser.add_argument("--routings", nargs="+", choices=ROUTINGS, default=list(ROUTINGS))
     parser.add_argument("--backends", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--no-graph", nargs="+", choices=CONTENDERS, default=[], help="do not try them as CUDA graphs")
-    parser.add_argument("--rounds", type=int, default=5, help="turns per backend; the median is reported")
+    parser.add_argument("--rounds", type=int, default=15, help="turns per backend; the median is reported")
     parser.add_argument("--calls", type=int, default=5, help="calls queued in each turn")
     parser.add_argument("--profile", nargs="+", choices=CONTENDERS, default=[], help="also print their kernels, in us")
     options = parser.parse_args()

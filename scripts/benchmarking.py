@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import random
 import statistics
 import warnings
 from collections.abc import Callable
@@ -23,10 +24,13 @@ class Timing(NamedTuple):
 
 
 def time_in_turns(contenders: dict[str, Work], rounds: int, calls: int) -> dict[str, Timing]:
-    """They take turns of `calls` calls, so that they meet the same clocks."""
+    """They take turns of `calls` calls, so that they meet the same clocks.
+
+    Each round has a new order: a card at its power limit sets its clock by what has just run.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+        for name in random.Random(turn).sample(list(contenders), len(contenders)):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             contenders[name]()  # fills the queue, as the layers before it would
             start.record()
