@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from moe.kernels.experts import operators
-from moe.kernels.experts.buffers import NO_CASTING, Inputs
+from moe.kernels.experts.buffers import NO_CASTING, TILE_ROWS, Inputs
 from moe.registry import BACKENDS
 from tests.experts.cases import solve
 from tests.support import assert_close
@@ -20,11 +20,20 @@ def ids_with_counts(counts):
     return ids[torch.randperm(len(ids))].view(-1, 2)
 
 
+def ids_of_grouped_experts():
+    """Of 32 experts, which share a weight gradient's programs in pairs. The first pair differs by a whole step."""
+    return ids_with_counts([*[TILE_ROWS + 1] * 5, 0, 3, 1, 2, *[0] * 23, 1])
+
+
+def has_hopper_tiles(device):
+    return device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
+
+
 def solve_with(tilings, problem, **options):
     """With a named set of tile shapes, whatever the device would choose."""
     from moe.kernels.experts import passes, tiling
 
-    with mock.patch.object(passes, "choose_tilings", return_value=getattr(tiling, tilings)):
+    with mock.patch.object(passes, "choose_tilings", return_value=getattr(tiling, tilings + "_FP8" * problem.fp8)):
         return solve(BACKENDS["triton"], problem, **options)
 
 

@@ -52,7 +52,8 @@ def _call_experts(tilings, fp8=False):
     from tests.experts.cases import make_problem
     from tests.kernels.checks import solve_with
 
-    solve_with(tilings, make_problem(hidden=1024, width=512, fp8=fp8).to("cpu", torch.bfloat16))
+    # The down projection's sums are short, and those of the input's gradient are not.
+    solve_with(tilings, make_problem(hidden=1024, width=1024 if fp8 else 512, fp8=fp8).to("cpu", torch.bfloat16))
 
 
 def _call_routing():

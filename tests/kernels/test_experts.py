@@ -16,7 +16,15 @@ from moe.experts.backend import Workload
 from moe.kernels.experts.buffers import TILE_ROWS, empty_schedule
 from moe.registry import BACKENDS
 from tests.experts.cases import apply_backend, differentiate, make_problem, solve
-from tests.kernels.checks import BIASES, assert_matches_reference, check_operators, ids_with_counts, solve_with
+from tests.kernels.checks import (
+    BIASES,
+    assert_matches_reference,
+    check_operators,
+    has_hopper_tiles,
+    ids_of_grouped_experts,
+    ids_with_counts,
+    solve_with,
+)
 from tests.support import ROOT
 
 TRITON = BACKENDS["triton"]
@@ -57,16 +65,24 @@ def test_layouts_with_partial_tiles(interpreted, tilings, hidden, width, interle
 
 
 def _check_skew(device, tilings):
-    ids = ids_with_counts([0, 1, TILE_ROWS + 1, 0, 0, 2, 0, 0, 4])  # one of eight is busy, and has more programs
+    ids = ids_with_counts([0, 1, TILE_ROWS + 1, 0, 0, 2, 0, 0, 4])
     problem = make_problem(ids=ids, experts=8, hidden=144, width=144).to(device, torch.float16)
-    is_hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
-    assert_matches_reference(solve_with(tilings if is_hopper else "PORTABLE", problem), problem)
+    assert_matches_reference(solve_with(tilings if has_hopper_tiles(device) else "PORTABLE", problem), problem)
 
 
-@pytest.mark.parametrize("tilings", ["HOPPER_NARROW", "HOPPER_WIDE"])
+@pytest.mark.parametrize("tilings", ["HOPPER_NARROW", "HOPPER_FINE", "HOPPER_WIDE"])
 def test_experts_of_no_tiles_one_and_several(device, request, tilings):
     run = request.getfixturevalue("interpreted") if device.type == "cpu" else operator.call
     run(_check_skew, device, tilings)
+
+
+def _check_groups():
+    problem = make_problem(ids=ids_of_grouped_experts(), experts=32, hidden=16, width=16).to("cpu", torch.float16)
+    assert_matches_reference(solve_with("HOPPER", problem), problem)
+
+
+def test_experts_that_share_programs(interpreted):
+    interpreted(_check_groups)
 
 
 def _check_sentinels(bounded):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moe.registry import BACKENDS
-from tests.experts.cases import make_problem, solve
+from tests.experts.cases import apply_backend, make_problem, solve
 from tests.kernels.checks import BIASES, assert_matches_reference, check_operators, solve_with
 from tests.support import assert_close
 
@@ -38,10 +38,28 @@ def test_activations_and_layouts(width, activation, interleaved, transposed):
     assert_matches_reference(solve(TRITON, problem), problem)
 
 
+def many_experts(**settings):
+    """Enough that they share a weight gradient's programs. Their loads run from none to several steps."""
+    ids = (torch.randn(3000, 130, device="cuda") + torch.linspace(-4, 0, 130, device="cuda")).topk(4).indices
+    return make_problem(ids=ids, experts=128, hidden=1040, width=528, device="cuda", **settings).to(
+        "cuda", torch.bfloat16
+    )
+
+
 def test_many_experts_of_few_rows():
-    """Enough that a weight gradient's programs take several tiles each. The first two experts are idle."""
-    ids = torch.randint(2, 130, (1000, 4), device="cuda")
-    problem = make_problem(ids=ids, experts=128, hidden=1040, width=528, device="cuda").to("cuda", torch.bfloat16)
+    problem = many_experts()
+    result = solve(TRITON, problem)
+    assert_matches_reference(result, problem)
+
+    sums = {name: torch.ones_like(problem.tensors[name], dtype=torch.float32) for name in ("gate_up", "down")}
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in problem.tensors.items()}
+    apply_backend(TRITON, problem, leaves, gradient_sums=tuple(sums.values())).backward(problem.upstream)
+    assert_matches_reference(result | {name: total - 1 for name, total in sums.items()}, problem)
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(784, 240), (272, 1552)])
+def test_the_tiles_of_fine_and_wide_experts(hidden, width):
+    problem = skewed_problem(hidden=hidden, width=width)
     assert_matches_reference(solve(TRITON, problem), problem)
 
 

@@ -20,8 +20,15 @@ from moe.model.fp8.linear import Fp8Linear
 from moe.registry import BACKENDS
 from tests.experts.cases import apply_backend, differentiate, make_problem, solve
 from tests.fp8.oracle import awkward_rows, cast, product, scales
-from tests.kernels.checks import BIASES, check_operators, ids_with_counts, solve_with
-from tests.kernels.test_experts_on_gpu import skewed_problem
+from tests.kernels.checks import (
+    BIASES,
+    check_operators,
+    has_hopper_tiles,
+    ids_of_grouped_experts,
+    ids_with_counts,
+    solve_with,
+)
+from tests.kernels.test_experts_on_gpu import many_experts, skewed_problem
 from tests.support import ROOT, assert_close
 
 TRITON, REFERENCE = BACKENDS["triton"], BACKENDS["reference"]
@@ -99,8 +106,7 @@ def test_the_experts_equal_the_emulation(on_kernels, settings):
 def _check_tiles(device, layout):
     ids = ids_with_counts([0, TILE_ROWS + 1, 3] if layout else [5, 0, 3])
     problem = small_problem(device, ids=ids, hidden=272, width=144, biases=BIASES, **layout)
-    is_hopper = device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
-    assert_matches_emulation(solve_with("HOPPER" if is_hopper else "PORTABLE", problem), problem)
+    assert_matches_emulation(solve_with("HOPPER" if has_hopper_tiles(device) else "PORTABLE", problem), problem)
 
 
 @pytest.mark.parametrize(
@@ -110,6 +116,16 @@ def _check_tiles(device, layout):
 )
 def test_partial_tiles_and_idle_experts(on_kernels, layout):
     on_kernels(_check_tiles, layout)
+
+
+def _check_groups(device):
+    problem = small_problem(device, ids=ids_of_grouped_experts(), experts=32)
+    assert_matches_emulation(solve_with("HOPPER" if has_hopper_tiles(device) else "PORTABLE", problem), problem)
+
+
+@pytest.mark.slow
+def test_experts_that_share_programs(on_kernels):
+    on_kernels(_check_groups)
 
 
 def _check_awkward_tokens(device):
@@ -226,6 +242,18 @@ def test_programs_that_take_several_tiles(settings):
 
 
 @pytest.mark.gpu
+def test_many_experts_of_few_rows():
+    problem = many_experts(fp8=True)
+    assert_matches_emulation(solve(TRITON, problem), problem)
+
+
+@pytest.mark.gpu
+def test_experts_as_wide_as_mixtrals():
+    problem = small_problem(torch.device("cuda"), tokens=200, hidden=256, width=14336)
+    assert_matches_emulation(solve(TRITON, problem), problem)
+
+
+@pytest.mark.gpu
 def test_new_token_counts_compile_nothing(monkeypatch):
     solve(TRITON, skewed_problem(fp8=True))
     compiled = []
@@ -249,13 +277,12 @@ def uses(kernel, pattern):
 def test_hopper_gets_its_fast_instructions():
     """An operand in the wrong layout, or a promoted sum, would compile and be right, and slow."""
     kernels = compiled_for("90", "HOPPER")
-    products = {"_project_up", "_project", "_back_through_activation", "_sum_outer_products"}
-    assert {kernel["name"] for kernel in kernels} == products | {"_cast_rows", "_cast_columns", "_transpose"}
+    products = {"_project", "_sum_outer_products"}
+    passes = {"_cast_rows", "_cast_columns", "_cast_activation", "_cast_derivatives", "_transpose"}
+    assert {kernel["name"] for kernel in kernels} == products | passes
     for kernel in kernels:
         assert not uses(kernel, r"(ld|st)\.(shared|global)[:\w]*\.[bu](8|16)"), kernel
-        # Two programs of this one share a multiprocessor, for which its epilogue spills as much in bf16.
-        is_capped = kernel["name"] == "_back_through_activation"
-        assert kernel["STACK"] <= 112 * is_capped and kernel["SHARED"] <= 227 * 1024 // (1 + is_capped), kernel
+        assert kernel["STACK"] == 0 and kernel["SHARED"] <= 227 * 1024, kernel
         if kernel["name"] in products:
             assert uses(kernel, r"wgmma\.mma_async.*k32\.f32\.e4m3\.e4m3") and not uses(kernel, r"mma\..*"), kernel
             assert uses(kernel, r"wgmma\.wait_group.* 1;") and uses(kernel, r"cp\.async\.bulk\.tensor.*"), kernel

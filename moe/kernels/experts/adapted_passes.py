@@ -78,5 +78,5 @@ def run_backward(
 
 def _tilings(gate_up: Tensor, down: Tensor, factors: Factors) -> tuple[Tilings, Tiling]:
     """A program takes one tile: a persistent one has no shared memory left for the factors, whatever their rank."""
-    wide = Tilings._make(tiling._replace(persistent=False) for tiling in choose_tilings(gate_up, down))
+    wide = Tilings._make(tiling._replace(persistent=0) for tiling in choose_tilings(gate_up, down))
     return wide, narrow_tiling(factors.down_a.shape[1], down.dtype)

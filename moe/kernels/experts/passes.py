@@ -1,8 +1,8 @@
 """The order of the kernels, forward and backward."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from moe.kernels.experts import reductions, row_products
@@ -10,6 +10,7 @@ from moe.kernels.experts.buffers import Casting, Form, GradientSums, Inputs, Sch
 from moe.kernels.experts.schedule import build_schedule
 from moe.kernels.experts.tiling import Tilings, choose_tilings
 from moe.kernels.experts.weight_gradient import fill_weight_gradient
+from moe.kernels.fp8 import activating
 from moe.kernels.fp8.buffers import Scaled
 from moe.kernels.fp8.casts import cast_rows, cast_weight
 
@@ -28,16 +29,16 @@ def run_forward(
         fill_idle(output, schedule)
         return
     hidden, weights, gate_up, down, gate_up_bias, down_bias = all_dense(inputs)
-    expert_ids, tilings = expert_ids.contiguous(), _tilings(gate_up, down, casting)
-    operands = _Operands(casting.fp8, schedule, transposed=False)
+    expert_ids, tilings = expert_ids.contiguous(), choose_tilings(gate_up, down, casting.fp8)
 
     build_schedule(expert_ids, len(gate_up), schedule)
-    inner = row_products.project_up(
-        operands.tokens(hidden), operands.matrix(gate_up, casting.gate_up_casts),
-        gate_up_bias, pre_activation, schedule, form, tilings.up,
-    )  # fmt: skip
-    matrix = operands.matrix(down, casting.down_casts)
-    rows = row_products.project(operands.rows(inner), matrix, schedule, tilings.plain)
+    up = gate_up_bias, pre_activation, schedule, form, tilings.up
+    inner: Tensor | Scaled
+    if casting.fp8:
+        inner = activating.project_up(cast_rows(hidden), cast_weight(gate_up, casting.gate_up_casts), *up)
+    else:
+        inner = row_products.project_up(hidden, gate_up, *up)
+    rows = _project(inner, down, casting.down_casts, schedule, tilings, transposed=False)
     reductions.fill_combined(output, rows, schedule, weights, down_bias, expert_ids)
     reductions.clear_unused_rows(pre_activation, schedule)
 
@@ -57,8 +58,7 @@ def run_backward(
     if len(pre_activation) == 0:
         return {name: empty_gradient(getattr(inputs, name)).zero_() for name in wanted}
     hidden, weights, gate_up, down, _, down_bias = all_dense(inputs)
-    grad, tilings = grad.contiguous(), _tilings(gate_up, down, casting)
-    operands = _Operands(casting.fp8, schedule, transposed=True)
+    grad, tilings = grad.contiguous(), choose_tilings(gate_up, down, casting.fp8)
     grads: dict[str, Tensor] = {}
 
     def result(name: str) -> Tensor:
@@ -73,56 +73,48 @@ def run_backward(
         if name in wanted:
             yield result(name), False
 
-    upstream = operands.tokens(grad)
-    grad_pre_activation, weighted, terms = row_products.back_through_activation(
-        upstream, operands.matrix(down, casting.down_casts), weights, pre_activation, schedule, form, tilings.back
-    )
+    # Tokens are cast before the gather, and so once for all their experts. The bias's gradient sums rows `uncast`.
+    back = weights, pre_activation, schedule, form, tilings.back
+    upstream: Tensor | Scaled
+    grad_rows: Tensor | Scaled
+    weighted: Tensor | Scaled
+    if casting.fp8:
+        upstream, uncast = cast_rows(grad), torch.empty_like(pre_activation) if "gate_up_bias" in wanted else None
+        grad_rows, weighted, terms = activating.back_through_activation(
+            upstream, cast_weight(down, casting.down_casts, transposed=True), *back, uncast
+        )
+    else:
+        grad_rows, weighted, terms = row_products.back_through_activation(grad, down.mT, *back)
+        upstream, uncast = grad, grad_rows if "gate_up_bias" in wanted else None
     if "weights" in wanted:
         reductions.fill_routing_gradient(result("weights"), terms, grad, down_bias, expert_ids.contiguous(), schedule)
-    if "gate_up_bias" in wanted:
-        reductions.fill_bias_gradient(result("gate_up_bias"), grad_pre_activation, schedule)
+    if uncast is not None:
+        reductions.fill_bias_gradient(result("gate_up_bias"), uncast, schedule)
     if "down_bias" in wanted:
         reductions.fill_bias_gradient(result("down_bias"), grad, schedule, weights)
-    grad_rows = operands.rows(grad_pre_activation)
-    del grad_pre_activation
+    del uncast
 
     if "hidden" in wanted:
-        matrix = operands.matrix(gate_up, casting.gate_up_casts)
-        rows = row_products.project(grad_rows, matrix, schedule, tilings.plain)
+        rows = _project(grad_rows, gate_up, casting.gate_up_casts, schedule, tilings, transposed=True)
         reductions.fill_combined(result("hidden"), rows, schedule)
-        del rows, matrix
+        del rows
     for target, add in targets("down", sums[1]):
-        fill_weight_gradient(target, upstream, operands.rows(weighted), schedule, tilings.down_gradient, add)
+        fill_weight_gradient(target, upstream, weighted, schedule, tilings.down_gradient, add)
     del weighted
     for target, add in targets("gate_up", sums[0]):
-        fill_weight_gradient(target.mT, operands.tokens(hidden), grad_rows, schedule, tilings.gate_up_gradient, add)
+        tokens = cast_rows(hidden) if casting.fp8 else hidden
+        fill_weight_gradient(target.mT, tokens, grad_rows, schedule, tilings.gate_up_gradient, add)
     return grads
 
 
-class _Operands(NamedTuple):
-    """What the products read in one pass: the tensors themselves, or their casts."""
-
-    fp8: bool
-    schedule: Schedule
-    transposed: bool  # the matrices, as backward needs them
-
-    def tokens(self, tokens: Tensor) -> Tensor | Scaled:
-        """Cast before the gather, and so once for all their experts."""
-        return cast_rows(tokens) if self.fp8 else tokens
-
-    def rows(self, rows: Tensor) -> Tensor | Scaled:
-        """A pass of its own, since a row's scale depends on all the tiles that wrote it."""
-        return cast_rows(rows, in_use=self.schedule.totals[1:]) if self.fp8 else rows
-
-    def matrix(self, matrix: Tensor, casts: Tensor | None) -> Tensor | Scaled:
-        if self.fp8:
-            return cast_weight(matrix, casts, self.transposed)
-        return matrix.mT if self.transposed else matrix
-
-
-def _tilings(gate_up: Tensor, down: Tensor, casting: Casting) -> Tilings:
-    tilings = choose_tilings(gate_up, down)
-    return tilings.for_fp8() if casting.fp8 else tilings
+def _project(
+    rows: Tensor | Scaled, matrix: Tensor, casts: Tensor | None, schedule: Schedule, tilings: Tilings, transposed: bool
+) -> Tensor:
+    """By the matrix as it is, or by its cast if the rows are cast."""
+    if isinstance(rows, Scaled):
+        weight = cast_weight(matrix, casts, transposed)
+        return row_products.project(rows, weight, schedule, tilings.projecting(rows.values))
+    return row_products.project(rows, matrix.mT if transposed else matrix, schedule, tilings.projecting(rows))
 
 
 def fill_idle(output: Tensor, schedule: Schedule) -> None:

@@ -1,6 +1,6 @@
 """The products that give one result per row: each tile of rows by its expert's weight.
 
-The two operands are both tensors or both `Scaled`.
+Where an operand may be `Scaled`, both are or neither is.
 """
 
 from typing import NamedTuple
@@ -37,8 +37,8 @@ class LowRank(NamedTuple):
 
 
 def project_up(
-    hidden: Tensor | Scaled,
-    gate_up: Tensor | Scaled,
+    hidden: Tensor,
+    gate_up: Tensor,
     bias: Tensor | None,
     pre_activation: Tensor,
     schedule: Schedule,
@@ -48,7 +48,7 @@ def project_up(
 ) -> Tensor:
     """Fills `pre_activation` [R, 2I] from `hidden` [T, H], and returns its activation [R, I]."""
     inner = hidden.new_empty(len(pre_activation), gate_up.shape[1] // 2)
-    arguments = values_of(hidden), scales_of(hidden), schedule.tokens, bias, pre_activation, inner, *form
+    arguments = hidden, schedule.tokens, bias, pre_activation, inner, *form
     _launch(_project_up, arguments, gate_up, schedule, tiling, plus, paired=not form.interleaved)
     return inner
 
@@ -60,20 +60,31 @@ def project(
     result = rows.new_empty(rows.shape[0], weight.shape[1])
     source = rows_operand(values_of(rows), TILE_ROWS, tiling.depth, tiling.tma)
     target = rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
-    _launch(_project, (source, scales_of(rows), None, target), weight, schedule, tiling, plus)
+    arguments = source, None, None, scales_of(rows), scales_of(weight), target
+    _launch(_project, arguments, values_of(weight), schedule, tiling, plus)
     return result
 
 
-def project_tokens(tokens: Tensor, weight: Tensor, schedule: Schedule, tiling: Tiling) -> Tensor:
-    """[T, in] by [E, out, in] -> [R, out]"""
-    result = tokens.new_empty(len(schedule.tokens), weight.shape[1])
-    _launch(_project, (tokens, None, schedule.tokens, result), weight, schedule, tiling, None)
+def project_tokens(
+    tokens: Tensor | Scaled,
+    weight: Tensor | Scaled,
+    schedule: Schedule,
+    tiling: Tiling,
+    bias: Tensor | None = None,
+    result: Tensor | None = None,
+) -> Tensor:
+    """[T, in] by [E, out, in] -> [R, out], in `result` if that is given."""
+    if result is None:
+        result = tokens.new_empty(len(schedule.tokens), weight.shape[1])
+    target = rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
+    arguments = values_of(tokens), schedule.tokens, bias, scales_of(tokens), scales_of(weight), target
+    _launch(_project, arguments, values_of(weight), schedule, tiling, None)
     return result
 
 
 def back_through_activation(
-    grad: Tensor | Scaled,
-    down_transposed: Tensor | Scaled,
+    grad: Tensor,
+    down_transposed: Tensor,
     weights: Tensor,
     pre_activation: Tensor,
     schedule: Schedule,
@@ -87,29 +98,29 @@ def back_through_activation(
     num_rows, width = len(pre_activation), down_transposed.shape[1]
     terms = weights.new_empty(num_rows, cdiv(width, tiling.columns))
     results = grad.new_empty(num_rows, 2 * width), grad.new_empty(num_rows, width), terms
-    arguments = values_of(grad), scales_of(grad), schedule.tokens, schedule.slots, weights, pre_activation
-    _launch(_back_through_activation, (*arguments, *results, *form), down_transposed, schedule, tiling, plus)
+    arguments = grad, schedule.tokens, schedule.slots, weights, pre_activation, *results, *form
+    _launch(_back_through_activation, arguments, down_transposed, schedule, tiling, plus)
     return results
 
 
 def _launch(
     kernel: triton.JITFunction,
     arguments: tuple,
-    matrices: Tensor | Scaled,
+    weight: Tensor,
     schedule: Schedule,
     tiling: Tiling,
     plus: LowRank | None,
     paired: bool = False,
 ) -> None:
-    weight, (_, outputs, inputs) = values_of(matrices), matrices.shape
+    _, outputs, inputs = weight.shape
     # Only the device knows how many tiles are in use. Programs that find none return at once.
     programs = len(schedule.tiles) * cdiv(outputs, tiling.columns)
     if tiling.persistent:
-        programs = min(programs, multiprocessors(weight.device))
+        programs = min(programs, tiling.persistent * multiprocessors(weight.device))
     kernel[(programs,)](
-        *arguments, weight_operand(weight, tiling.columns, tiling.depth, paired, tiling.tma), scales_of(matrices),
+        *arguments, weight_operand(weight, tiling.columns, tiling.depth, paired, tiling.tma),
         schedule.tiles, schedule.totals, *(plus or (None, None)), plus and plus.rows.shape[1], outputs, inputs,
-        TILE_ROWS, tiling.columns, tiling.depth, tiling.strip, is_transposed(weight), tiling.persistent,
+        TILE_ROWS, tiling.columns, tiling.depth, tiling.strip, is_transposed(weight), bool(tiling.persistent),
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
 
@@ -126,12 +137,10 @@ def _locate(job: int, tiles: tl.tensor, across: int, ROWS: tl.constexpr) -> tupl
 @triton.jit
 def _product(
     source: tl.tensor,
-    source_scales: tl.tensor,
     row_tokens: tl.tensor,
     first: int,
     count: int,
     weight: tl.tensor,
-    weight_scales: tl.tensor,
     expert: int,
     column: int,
     OUTPUTS: tl.constexpr,
@@ -156,13 +165,16 @@ def _product(
             left = load_rows(source, first, count, step, INPUTS, INPUTS, ROWS, DEPTH)
         right = load_weight(weight, expert, column, step, OUTPUTS, INPUTS, COLUMNS, DEPTH, TRANSPOSED, PAIRED)
         total = tl.dot(left, right, total, input_precision="ieee")
-    if source_scales is not None:
-        rows = tokens if row_tokens is not None else first + tl.arange(0, ROWS)
-        columns, exists = weight_outputs(column, OUTPUTS, COLUMNS, PAIRED)
-        by_row = tl.load(source_scales + rows, tl.arange(0, ROWS) < count, other=0.0)
-        by_column = tl.load(weight_scales + expert * OUTPUTS + columns, exists, other=0.0)
-        total = total * by_column[None, :] * by_row[:, None]
     return total
+
+
+@triton.jit
+def _by_column(
+    vectors: tl.tensor, expert: int, column: int, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr, PAIRED: tl.constexpr
+) -> tl.tensor:
+    """A tile's part [1, COLUMNS] of biases or scales [E, out], in fp32."""
+    columns, exists = weight_outputs(column, OUTPUTS, COLUMNS, PAIRED)
+    return tl.load(vectors + expert * OUTPUTS + columns, exists, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -189,7 +201,6 @@ def _add_low_rank(
 @triton.jit
 def _project_up(
     hidden: tl.tensor,
-    hidden_scales: tl.tensor,
     row_tokens: tl.tensor,
     bias: tl.tensor,
     pre_activation: tl.tensor,
@@ -198,7 +209,6 @@ def _project_up(
     LIMIT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     weight: tl.tensor,
-    weight_scales: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
     low_rows: tl.tensor,
@@ -220,7 +230,7 @@ def _project_up(
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
         expert, first, count, index = _locate(job, tiles, across, ROWS)
         total = _product(
-            hidden, hidden_scales, row_tokens, first, count, weight, weight_scales, expert, index * COLUMNS,
+            hidden, row_tokens, first, count, weight, expert, index * COLUMNS,
             OUTPUTS, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, not INTERLEAVED,
         )  # fmt: skip
         if RANK is not None:
@@ -228,8 +238,7 @@ def _project_up(
                 total, low_rows, first, count, low_weight, expert, index * COLUMNS, OUTPUTS, RANK, not INTERLEAVED
             )
         if bias is not None:
-            columns, exists = weight_outputs(index * COLUMNS, OUTPUTS, COLUMNS, not INTERLEAVED)
-            total += tl.load(bias + expert * OUTPUTS + columns, exists, other=0.0).to(tl.float32)[None, :]
+            total += _by_column(bias, expert, index * COLUMNS, OUTPUTS, COLUMNS, not INTERLEAVED)
         # Rounded before the activation, so that backward differentiates at the very point that forward used.
         rounded = total.to(inner.dtype.element_ty)
         if INTERLEAVED:
@@ -247,11 +256,12 @@ def _project_up(
 @triton.jit
 def _project(
     source: tl.tensor,
-    source_scales: tl.tensor,
     row_tokens: tl.tensor,
+    bias: tl.tensor,
+    source_scales: tl.tensor,
+    weight_scales: tl.tensor,
     result: tl.tensor,
     weight: tl.tensor,
-    weight_scales: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
     low_rows: tl.tensor,
@@ -272,9 +282,17 @@ def _project(
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
         expert, first, count, index = _locate(job, tiles, across, ROWS)
         total = _product(
-            source, source_scales, row_tokens, first, count, weight, weight_scales, expert, index * COLUMNS,
+            source, row_tokens, first, count, weight, expert, index * COLUMNS,
             OUTPUTS, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
         )  # fmt: skip
+        if source_scales is not None:
+            rows, live = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
+            if row_tokens is not None:
+                rows = tl.load(row_tokens + rows, live, other=0)
+            by_column = _by_column(weight_scales, expert, index * COLUMNS, OUTPUTS, COLUMNS, False)
+            total = total * by_column * tl.load(source_scales + rows, live, other=0.0)[:, None]
+        if bias is not None:
+            total += _by_column(bias, expert, index * COLUMNS, OUTPUTS, COLUMNS, False)
         if RANK is not None:
             total = _add_low_rank(
                 total, low_rows, first, count, low_weight, expert, index * COLUMNS, OUTPUTS, RANK, False
@@ -287,7 +305,6 @@ def _project(
 @triton.jit(do_not_specialize_on_alignment=["weights"])
 def _back_through_activation(
     grad: tl.tensor,
-    grad_scales: tl.tensor,
     row_tokens: tl.tensor,
     row_slots: tl.tensor,
     weights: tl.tensor,
@@ -299,7 +316,6 @@ def _back_through_activation(
     LIMIT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     weight: tl.tensor,
-    weight_scales: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
     low_rows: tl.tensor,
@@ -322,7 +338,7 @@ def _back_through_activation(
         rows, live = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
         scale = tl.load(weights + tl.load(row_slots + rows, live, other=0))[:, None]
         total = _product(
-            grad, grad_scales, row_tokens, first, count, weight, weight_scales, expert, index * COLUMNS,
+            grad, row_tokens, first, count, weight, expert, index * COLUMNS,
             WIDTH, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
         )  # fmt: skip
         if RANK is not None:

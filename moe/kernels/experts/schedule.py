@@ -42,7 +42,7 @@ def _count(expert_ids: tl.tensor, counts: tl.tensor, num_slots: int, num_experts
     _, ids = _load_chunk(expert_ids, num_slots, num_experts, CHUNK)
     for first in range(0, num_experts + 1, 64):
         experts = first + tl.arange(0, 64)
-        found = tl.sum((experts[:, None] == ids[None, :]).to(tl.int32), 1)
+        found = tl.sum((ids[:, None] == experts[None, :]).to(tl.int32), 0)
         tl.store(counts + experts * tl.num_programs(0) + tl.program_id(0), found, experts <= num_experts)
 
 
@@ -60,7 +60,8 @@ def _place(
     CHUNK: tl.constexpr,
 ) -> None:
     slots, ids = _load_chunk(expert_ids, num_slots, num_experts, CHUNK)
-    from_end = tl.sum(((ids[:, None] == ids[None, :]) & (slots[:, None] <= slots[None, :])).to(tl.int32), 1)
+    # Summed over the first axis, as in `_count`, which keeps each sum within a thread.
+    from_end = tl.sum(((ids[:, None] == ids[None, :]) & (slots[:, None] >= slots[None, :])).to(tl.int32), 0)
     rows = tl.load(ends + ids * tl.num_programs(0) + tl.program_id(0)) - from_end
     fits = rows < num_rows
     tl.store(row_slots + rows, slots, fits)

@@ -15,7 +15,8 @@ class Tiling(NamedTuple):
     stages: int
     strip: int  # columns finished at a time; half as many of a weight's gradient in fp32
     tma: bool = False
-    persistent: bool = False  # a program takes several tiles, and loads the next while it finishes one
+    # If not 0, so many programs on each multiprocessor take several tiles, and load the next while they finish one.
+    persistent: int = 0
     registers: int | None = None  # a cap, so that two programs fit on a multiprocessor
     copies: bool = False  # a weight's gradient first copies its tokens into rows, and does not gather as it goes
 
@@ -26,47 +27,65 @@ class Tiling(NamedTuple):
 
 class Tilings(NamedTuple):
     up: Tiling
-    plain: Tiling  # the down projection, and the input's gradient
     back: Tiling  # through the down projection and the activation
+    plain: Tiling  # the down projection, and the input's gradient
+    short: Tiling  # the same where their sums are short
     # Where these gather, the indices and the tokens share the stages: 7 give 4 buffers of each. See `without_gather`.
     gate_up_gradient: Tiling
     down_gradient: Tiling
 
-    def for_fp8(self) -> "Tilings":
-        """A step of the same bytes is twice as deep."""
-        return Tilings(*(tiling._replace(depth=2 * tiling.depth) for tiling in self))
+    def projecting(self, rows: Tensor) -> Tiling:
+        """Up to 1536 bytes a row, finishing a tile takes so much of its time that another should multiply meanwhile."""
+        return self.short if rows.shape[1] * rows.element_size() <= 1536 else self.plain
 
 
 HOPPER = Tilings(
-    up=Tiling(256, 64, 8, 4, 64, tma=True, persistent=True),
-    plain=Tiling(256, 64, 8, 3, 256, tma=True, persistent=True),
-    back=Tiling(128, 64, 8, 3, 64, tma=True, registers=128),
-    gate_up_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),
-    down_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=True),
+    up=Tiling(256, 64, 8, 4, 32, tma=True, persistent=1),
+    back=Tiling(256, 64, 16, 4, 64, tma=True),
+    plain=Tiling(256, 64, 8, 3, 256, tma=True, persistent=1),
+    short=Tiling(128, 64, 4, 3, 64, tma=True, persistent=2),
+    gate_up_gradient=Tiling(256, 64, 8, 5, 256, tma=True, persistent=1),
+    down_gradient=Tiling(256, 64, 8, 5, 256, tma=True, persistent=1),
 )
 # Where I would leave the last tile of 256 columns a quarter empty or more.
-HOPPER_NARROW = HOPPER._replace(down_gradient=Tiling(128, 64, 4, 5, 128, tma=True))
+HOPPER_NARROW = HOPPER._replace(
+    back=Tiling(128, 64, 8, 3, 64, tma=True, registers=128), down_gradient=Tiling(128, 64, 4, 5, 128, tma=True)
+)
+# Up to I = 256 only two tiles share a token, which then comes from memory more often and needs a longer pipeline.
+HOPPER_FINE = HOPPER._replace(gate_up_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=1))
 # From I = 1536 on, the copy costs less than the gather would.
 HOPPER_WIDE = HOPPER._replace(
     gate_up_gradient=HOPPER.gate_up_gradient._replace(copies=True),
     down_gradient=HOPPER.down_gradient._replace(copies=True),
 )
+# In FP8 a step of the same bytes is twice as deep, and `up` and `back` are the products alone.
+HOPPER_FP8 = Tilings(
+    up=Tiling(256, 128, 8, 4, 128, tma=True, persistent=1),
+    back=Tiling(256, 128, 8, 4, 128, tma=True, persistent=1),
+    plain=HOPPER.plain._replace(depth=128),
+    short=HOPPER.short._replace(depth=128),
+    gate_up_gradient=Tiling(256, 128, 8, 7, 128, tma=True, persistent=1),
+    down_gradient=Tiling(256, 128, 8, 7, 128, tma=True, persistent=1),
+)
 # These fit the 99 KB of shared memory of the smallest supported GPU.
-PORTABLE = Tilings(*(Tiling(128, 32, 8, stages, 32) for stages in (4, 4, 4, 7, 7)))
-FLOAT32 = Tilings(*[Tiling(64, 16, 8, 3, 32)] * 5)
+PORTABLE = Tilings(*(Tiling(128, 32, 8, stages, 32) for stages in (4, 4, 4, 4, 7, 7)))
+PORTABLE_FP8 = Tilings(*(tiling._replace(depth=64) for tiling in PORTABLE))
+FLOAT32 = Tilings(*[Tiling(64, 16, 8, 3, 32)] * 6)
 
 
-def choose_tilings(gate_up: Tensor, down: Tensor) -> Tilings:
+def choose_tilings(gate_up: Tensor, down: Tensor, fp8: bool = False) -> Tilings:
     if down.dtype == torch.float32:
         return FLOAT32
     _, hidden, width = down.shape
     hopper = down.is_cuda and torch.cuda.get_device_properties(down.device).major == 9
     aligned = not any(number % 16 for number in (hidden, width, gate_up.data_ptr(), down.data_ptr()))
     if not hopper or not aligned or min(hidden, width) < 128:
-        return PORTABLE
-    if width >= 1536:
-        return HOPPER_WIDE
-    return HOPPER_NARROW if width <= 128 or 256 < width <= 384 else HOPPER
+        return PORTABLE_FP8 if fp8 else PORTABLE
+    if fp8:
+        return HOPPER_FP8
+    if width <= 128 or 256 < width <= 384:
+        return HOPPER_NARROW
+    return HOPPER_FINE if width <= 256 else HOPPER if width < 1536 else HOPPER_WIDE
 
 
 def narrow_tiling(rank: int, dtype: torch.dtype) -> Tiling:

@@ -19,9 +19,6 @@ from moe.kernels.fp8.buffers import Scaled
 from moe.kernels.fp8.transposing import transpose_operands
 from moe.kernels.support import cdiv
 
-_MOST_TILES = 4  # of one persistent program
-_BUSY_SHARE = 1 / 8  # of the experts. Each of their tiles gets a program, or all would wait for the busiest one's
-
 
 def fill_weight_gradient(
     result: Tensor,
@@ -68,26 +65,27 @@ def _launch(result: Tensor, operands: tuple, schedule: Schedule, tiling: Tiling,
         target = matrices_operand(result.mT, strip, TILE_ROWS, tiling.tma)
     else:
         target = matrices_operand(result, TILE_ROWS, strip, tiling.tma)
-    tiles, busy = cdiv(height, TILE_ROWS) * cdiv(width, tiling.columns), int(num_experts * _BUSY_SHARE)
-    # Six waves of programs remain, to even out the experts' loads.
-    share = tiles * num_experts // (6 * multiprocessors(result.device)) if tiling.persistent else 1
-    programs = cdiv(tiles, min(max(share, 1), _MOST_TILES))  # of each expert that is not busy
-    _sum_outer_products[(busy * tiles + (num_experts - busy) * programs,)](
-        target, *operands, schedule.runs, busy, programs,
-        height, width, TILE_ROWS, tiling.columns, tiling.depth, strip, transposed, tiling.persistent, add,
+    tiles = cdiv(height, TILE_ROWS) * cdiv(width, tiling.columns)
+    busy, groups, size = _group(num_experts, tiles / multiprocessors(result.device)) if tiling.persistent else (0, 0, 1)
+    _sum_outer_products[((num_experts - groups * (size - 1)) * tiles,)](
+        target, *operands, schedule.runs, busy, groups, size,
+        height, width, TILE_ROWS, tiling.columns, tiling.depth, strip, transposed, bool(tiling.persistent), add,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
 
 
-@triton.jit
-def _locate(runs: tl.tensor, tiles: int, busy: int, programs: int) -> tuple:
-    """This program's record in `runs`, its first tile, and how many programs its expert has."""
-    is_busy = tl.program_id(0) < busy * tiles
-    index, peers = tl.program_id(0) - tl.where(is_busy, 0, busy * tiles), tl.where(is_busy, tiles, programs)
-    return runs + 4 * (index // peers + tl.where(is_busy, 0, busy)), index % peers, peers
+def _group(num_experts: int, waves: float) -> tuple[int, int, int]:
+    """Of the experts from the busiest on: how many stand alone, and then how many groups of what size share programs.
+
+    One expert's tiles fill the GPU `waves` times. The busiest stand alone because their loads differ most, and the
+    last two waves so that all multiprocessors end together. Small groups have like loads, and six waves even them out.
+    """
+    size = max(min(4, num_experts // 16, int(num_experts * waves / 6)), 1)
+    busy = num_experts // 8
+    return busy, max(num_experts - busy - int(2 / waves), 0) // size, size
 
 
-@triton.jit(do_not_specialize=["busy", "programs"])
+@triton.jit(do_not_specialize=["busy", "groups", "group_size"])
 def _sum_outer_products(
     result: tl.tensor,
     lefts: tl.tensor,
@@ -96,7 +94,8 @@ def _sum_outer_products(
     scales: tl.tensor,
     runs: tl.tensor,
     busy: int,
-    programs: int,
+    groups: int,
+    group_size: int,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -107,20 +106,31 @@ def _sum_outer_products(
     PERSISTENT: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    """The operands are rows. But with `row_tokens` the left one is tokens, and with `scales` both are FP8 tiles."""
+    """The operands are rows. But with `row_tokens` the left one is tokens, and with `scales` both are FP8 tiles.
+
+    A program takes the same tile of each expert in its group. So all of an expert's tiles are computed at once, and
+    its rows come from memory only once.
+    """
     down, across = tl.cdiv(HEIGHT, ROWS), tl.cdiv(WIDTH, COLUMNS)
-    record, first_job, peers = _locate(runs, down * across, busy, programs)
-    expert, first, count, first_tile = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
-    jobs = tl.where(count > 0, down * across, 0) if ADD else down * across
-    # A program stays with one expert, because Triton flattens two loops only if the inner one's length is fixed.
+    group = tl.program_id(0) // (down * across)
+    start = group + tl.minimum(tl.maximum(group - busy, 0), groups) * (group_size - 1)
+    size = tl.where((busy <= group) & (group < busy + groups), group_size, 1)
+    # Triton flattens two loops only if the inner one's length is fixed. The shorter experts end in zeros.
+    longest = tl.load(runs + 4 * start + 2)
+    if ADD:
+        size = tl.where(longest > 0, size, 0)
     stages: tl.constexpr = None if PERSISTENT else 1  # a loop that runs once has nothing to pipeline
-    for job in tl.range(first_job, jobs, peers, num_stages=stages, flatten=PERSISTENT):
-        tile_row, tile_column = banded(job, down, across)
+    for rank in tl.range(start, start + size, num_stages=stages, flatten=PERSISTENT):
+        record = runs + 4 * rank
+        expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+        first_tile = tl.load(record + 3)
+        tile_row, tile_column = banded(tl.program_id(0) % (down * across), down, across)
         top, column = tile_row * ROWS, tile_column * COLUMNS
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(0, count, DEPTH):
+        for step in range(0, longest, DEPTH):
             if scales is not None:
-                tile, within = first_tile + step // ROWS, tl.multiple_of(step % ROWS, DEPTH)
+                tile = first_tile + step // ROWS
+                within = tl.multiple_of(tl.where(step < count, step % ROWS, ROWS), DEPTH)
                 left = load_weight(lefts, tile, top, within, HEIGHT, ROWS, ROWS, DEPTH, False, False)
                 right = load_weight(rights, tile, column, within, WIDTH, ROWS, COLUMNS, DEPTH, False, False)
             else:

@@ -9,14 +9,13 @@ from moe.kernels.fp8.buffers import Scaled, unpack
 from moe.kernels.support import cdiv
 
 
-def cast_rows(rows: Tensor, in_use: Tensor | None = None) -> Scaled:
-    """[R, N]. With a count `in_use` [1], the rows from there on are left unwritten."""
+def cast_rows(rows: Tensor) -> Scaled:
     result = Scaled.empty_like(rows)
-    _fill(result, rows, in_use)
+    _fill(result, rows)
     return result
 
 
-def cast_weight(weight: Tensor, casts: Tensor | None, transposed: bool) -> Scaled:
+def cast_weight(weight: Tensor, casts: Tensor | None, transposed: bool = False) -> Scaled:
     """[..., out, in] or its transpose: from its kept `casts` if it has any, and otherwise cast now."""
     if casts is not None:
         return unpack(casts, weight, transposed)
@@ -29,29 +28,29 @@ def fill_casts(casts: Tensor, weight: Tensor) -> None:
         _fill(unpack(casts, weight, transposed=True), weight.mT)
 
 
-def _fill(result: Scaled, source: Tensor, in_use: Tensor | None = None) -> None:
+def _fill(result: Scaled, source: Tensor) -> None:
     height, width = source.shape[-2:]
     if not source.is_contiguous() and source.mT.is_contiguous():
-        grid = cdiv(height, 64), source.numel() // (height * width)
-        _cast_columns[grid](source, result.values, result.scales, width, height, 128, 64, num_warps=8, num_stages=1)
+        grid = cdiv(height, 32), source.numel() // (height * width)
+        _cast_columns[grid](source, result.values, result.scales, width, height, 512, 32, num_warps=16, num_stages=1)
     elif count := source.numel() // width:
         columns = 1 << (width - 1).bit_length()
         rows, warps = max(4096 // columns, 1), min(max(columns // 1024, 4), 16)
         _cast_rows[(cdiv(count, rows),)](
-            source.contiguous(), result.values, result.scales, in_use, count, width, rows, columns,
+            source.contiguous(), result.values, result.scales, count, width, rows, columns,
             num_warps=warps, num_stages=1,
         )  # fmt: skip
 
 
 @triton.jit
-def _magnitudes(tile: tl.tensor) -> tl.tensor:
+def magnitudes(tile: tl.tensor) -> tl.tensor:
     """Of fp32 values, as their bits, which sort alike. A maximum of these keeps a NaN, and one of floats would not."""
     return tile.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def _scales(largest: tl.tensor) -> tuple:
-    """For rows of those largest `_magnitudes`: the scales, and their inverses."""
+def row_scales(largest: tl.tensor) -> tuple:
+    """For rows of those largest `magnitudes`: the scales, and their inverses."""
     # 448 is 1.75 * 2^8, and the addend carries into the exponent where the mantissa is above 1.75. Zeros get 2^-100.
     exponents = tl.maximum(((tl.minimum(largest, 0x7F800000) + 0x1FFFFF) >> 23) - 8, 127 - 100)
     # The conversion saturates, so an infinity would come out finite and hide that the run has diverged.
@@ -59,24 +58,21 @@ def _scales(largest: tl.tensor) -> tuple:
     return scales.to(tl.float32, bitcast=True), ((254 - exponents) << 23).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["in_use"])
+@triton.jit(do_not_specialize=["count"])
 def _cast_rows(
     source: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    in_use: tl.tensor,
     count: int,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """A program holds whole rows, and so reads them once."""
-    if in_use is not None:
-        count = tl.load(in_use)
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     places, inside = rows[:, None] * WIDTH + columns, (rows < count)[:, None] & (columns < WIDTH)
     tile = tl.load(source + places, inside, other=0.0).to(tl.float32)
-    scale, inverse = _scales(tl.max(_magnitudes(tile), 1))
+    scale, inverse = row_scales(tl.max(magnitudes(tile), 1))
     tl.store(values + places, (tile * inverse[:, None]).to(tl.float8e4nv), inside)
     tl.store(scales + rows, scale, rows < count)
 
@@ -97,11 +93,12 @@ def _cast_columns(
 
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)
     for top in range(0, HEIGHT, ROWS):
-        largest = tl.maximum(largest, _magnitudes(_load(matrix, top + tl.arange(0, ROWS), columns, HEIGHT, WIDTH)))
-    scale, inverse = _scales(tl.max(largest, 0))
+        largest = tl.maximum(largest, magnitudes(_load(matrix, top + tl.arange(0, ROWS), columns, HEIGHT, WIDTH)))
+    scale, inverse = row_scales(tl.max(largest, 0))
     tl.store(scales + index * WIDTH + columns, scale, columns < WIDTH)
 
-    for top in range(0, HEIGHT, 2 * ROWS):
+    for done in range(0, HEIGHT, 2 * ROWS):
+        top = (HEIGHT - 1) // (2 * ROWS) * (2 * ROWS) - done  # the last rows first, which are still in the cache
         # A thread loads four rows in a run, so that the transpose moves words and not single bytes.
         firsts = top + 4 * tl.arange(0, ROWS // 2)
         parts = ()  # type: tuple
