@@ -35,8 +35,8 @@ class Tilings(NamedTuple):
     down_gradient: Tiling
 
     def projecting(self, rows: Tensor) -> Tiling:
-        """Up to 1536 bytes a row, finishing a tile takes so much of its time that another should multiply meanwhile."""
-        return self.short if rows.shape[1] * rows.element_size() <= 1536 else self.plain
+        """Up to 1024 bytes a row, finishing a tile takes so much of its time that another should multiply meanwhile."""
+        return self.short if rows.shape[1] * rows.element_size() <= 1024 else self.plain
 
 
 HOPPER = Tilings(

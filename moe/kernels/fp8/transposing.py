@@ -76,7 +76,12 @@ def _transpose(
 ) -> None:
     """`source` holds tokens, which are gathered and scaled, or rows if `row_tokens` is None."""
     across = tl.cdiv(WIDTH, COLUMNS)
-    tile, columns = tl.program_id(0) // across, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    if row_tokens is None:
+        tile, index = tl.program_id(0) // across, tl.program_id(0) % across
+    else:  # every tile of a few columns at a time, so that the tokens stay in L2 for all their experts
+        down = tl.num_programs(0) // across
+        tile, index = tl.program_id(0) % down, tl.program_id(0) // down
+    columns = index * COLUMNS + tl.arange(0, COLUMNS)
     if tile < tl.load(totals):
         record = tiles + 4 * tile
         expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
