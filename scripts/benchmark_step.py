@@ -194,8 +194,9 @@ def main() -> None:
         parser.error(f"the sonicmoe peer {reason} See docs/backends.md, or add --peers stock.")
 
     def rows_of(peer: str, graph: bool) -> Iterator[Row]:
-        # In a capture, transformers cannot see that no sequence is packed, and would pay for a dense mask.
-        with mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None):
+        # In a capture, transformers cannot see that it needs no mask, and would compile anew for a dense one.
+        maskless = {"is_tracing": lambda *_: False, "find_packed_sequence_indices": lambda _: None}
+        with mock.patch.multiple("transformers.masking_utils", **maskless):
             yield from peer_rows(build_peer(peer, config), config, own_loss=peer == "stock", graph=graph)
 
     peers: Peers = {}
