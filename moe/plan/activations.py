@@ -47,7 +47,8 @@ class Activations:
         if not block.is_sparse:
             return self._mlp(block.mlp) / 2
         wide = 1 if self.backend.fused else 2
-        return expert_rows(self.config) * (wide * self.model.hidden + 2 * self.model.expert_width) * self.item
+        row = (wide * self.model.hidden + 2 * self.model.expert_width) * self.item
+        return expert_rows(self.config) * (row + 2 * self.model.expert_width * self.casts)
 
     def _halves(self, block: Any) -> dict[str, float]:
         mlp = self._moe(block.mlp) if block.is_sparse else self._mlp(block.mlp)

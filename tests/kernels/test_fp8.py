@@ -280,6 +280,8 @@ def test_hopper_gets_its_fast_instructions():
     products = {"_project", "_sum_outer_products"}
     passes = {"_cast_rows", "_cast_columns", "_cast_activation", "_cast_derivatives", "_transpose"}
     assert {kernel["name"] for kernel in kernels} == products | passes
+    # Two programs of the short tile share a multiprocessor's 228 KiB, and the driver takes 1 KiB for each.
+    assert min(kernel["SHARED"] for kernel in kernels if kernel["name"] == "_project") <= 113 * 1024
     for kernel in kernels:
         assert not uses(kernel, r"(ld|st)\.(shared|global)[:\w]*\.[bu](8|16)"), kernel
         assert kernel["STACK"] == 0 and kernel["SHARED"] <= 227 * 1024, kernel

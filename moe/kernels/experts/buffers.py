@@ -52,7 +52,7 @@ class Schedule(NamedTuple):
     tokens: Tensor  # [R]: the token in each row
     rows: Tensor  # [T, K]: the row of each slot, or -1 at sentinels
     tiles: Tensor  # [most tiles, 4]: each tile's expert, and that expert's first row, row count and first tile
-    runs: Tensor  # [E, 4]: the same of each expert; the busiest first, so that no long job starts last
+    runs: Tensor  # [E, 4]: the same of each expert, by falling row count. The weights' gradients rely on that order
     totals: Tensor  # [2]: the tiles and the rows in use
 
 

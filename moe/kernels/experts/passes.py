@@ -73,19 +73,22 @@ def run_backward(
         if name in wanted:
             yield result(name), False
 
-    # Tokens are cast before the gather, and so once for all their experts. The bias's gradient sums rows `uncast`.
     back = weights, pre_activation, schedule, form, tilings.back
-    upstream: Tensor | Scaled
-    grad_rows: Tensor | Scaled
+    upstream: Tensor | Scaled = grad
+    grad_rows: Tensor | Scaled  # of the pre-activation
     weighted: Tensor | Scaled
+    uncast = None  # `grad_rows` before any cast, if the bias's gradient needs them
     if casting.fp8:
-        upstream, uncast = cast_rows(grad), torch.empty_like(pre_activation) if "gate_up_bias" in wanted else None
+        upstream = cast_rows(grad)  # before the gather, and so once for all of a token's experts
+        if "gate_up_bias" in wanted:
+            uncast = torch.empty_like(pre_activation)
         grad_rows, weighted, terms = activating.back_through_activation(
             upstream, cast_weight(down, casting.down_casts, transposed=True), *back, uncast
         )
     else:
         grad_rows, weighted, terms = row_products.back_through_activation(grad, down.mT, *back)
-        upstream, uncast = grad, grad_rows if "gate_up_bias" in wanted else None
+        if "gate_up_bias" in wanted:
+            uncast = grad_rows
     if "weights" in wanted:
         reductions.fill_routing_gradient(result("weights"), terms, grad, down_bias, expert_ids.contiguous(), schedule)
     if uncast is not None:

@@ -15,7 +15,8 @@ class Tiling(NamedTuple):
     stages: int
     strip: int  # columns finished at a time; half as many of a weight's gradient in fp32
     tma: bool = False
-    # If not 0, so many programs on each multiprocessor take several tiles, and load the next while they finish one.
+    # If not 0, a program takes several tiles, and loads the next while it finishes one. A product of rows starts so
+    # many on each multiprocessor.
     persistent: int = 0
     registers: int | None = None  # a cap, so that two programs fit on a multiprocessor
     copies: bool = False  # a weight's gradient first copies its tokens into rows, and does not gather as it goes
@@ -51,7 +52,7 @@ HOPPER = Tilings(
 HOPPER_NARROW = HOPPER._replace(
     back=Tiling(128, 64, 8, 3, 64, tma=True, registers=128), down_gradient=Tiling(128, 64, 4, 5, 128, tma=True)
 )
-# Up to I = 256 only two tiles share a token, which then comes from memory more often and needs a longer pipeline.
+# From I = 129 to 256, only two tiles share a token. It then comes from memory more often, and needs a longer pipeline.
 HOPPER_FINE = HOPPER._replace(gate_up_gradient=Tiling(256, 64, 8, 7, 128, tma=True, persistent=1))
 # From I = 1536 on, the copy costs less than the gather would.
 HOPPER_WIDE = HOPPER._replace(

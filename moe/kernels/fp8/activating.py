@@ -14,7 +14,7 @@ from moe.kernels.experts.buffers import Form, Schedule
 from moe.kernels.experts.row_products import project_tokens
 from moe.kernels.experts.tiling import Tiling
 from moe.kernels.fp8.buffers import Scaled
-from moe.kernels.fp8.casts import magnitudes, row_scales
+from moe.kernels.fp8.casts import magnitudes, scales_for
 from moe.kernels.support import cdiv
 
 
@@ -117,7 +117,7 @@ def _cast_derivatives(
     grad_gate, grad_up = _as_bf16(grad * weight * by_gate), _as_bf16(grad * weight * by_up)
     if uncast is not None:
         store_halves(uncast, first, count, 0, WIDTH, grad_gate, grad_up, INTERLEAVED)
-    scale, inverse = row_scales(tl.max(tl.maximum(magnitudes(grad_gate), magnitudes(grad_up)), 1))
+    scale, inverse = scales_for(tl.max(tl.maximum(magnitudes(grad_gate), magnitudes(grad_up)), 1))
     cast_gate = (grad_gate * inverse[:, None]).to(tl.float8e4nv)
     cast_up = (grad_up * inverse[:, None]).to(tl.float8e4nv)
     store_halves(grad_values, first, count, 0, WIDTH, cast_gate, cast_up, INTERLEAVED)
@@ -133,6 +133,6 @@ def _as_bf16(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def _store_cast(values: tl.tensor, scales: tl.tensor, first: int, count: int, width: int, tile: tl.tensor) -> None:
     tile, rows = _as_bf16(tile), tl.arange(0, tile.shape[0])
-    scale, inverse = row_scales(tl.max(magnitudes(tile), 1))
+    scale, inverse = scales_for(tl.max(magnitudes(tile), 1))
     store_rows(values, first, count, 0, width, width, (tile * inverse[:, None]).to(tl.float8e4nv))
     tl.store(scales + first + rows, scale, rows < count)

@@ -49,7 +49,7 @@ def magnitudes(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_scales(largest: tl.tensor) -> tuple:
+def scales_for(largest: tl.tensor) -> tuple:
     """For rows of those largest `magnitudes`: the scales, and their inverses."""
     # 448 is 1.75 * 2^8, and the addend carries into the exponent where the mantissa is above 1.75. Zeros get 2^-100.
     exponents = tl.maximum(((tl.minimum(largest, 0x7F800000) + 0x1FFFFF) >> 23) - 8, 127 - 100)
@@ -72,7 +72,7 @@ def _cast_rows(
     rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     places, inside = rows[:, None] * WIDTH + columns, (rows < count)[:, None] & (columns < WIDTH)
     tile = tl.load(source + places, inside, other=0.0).to(tl.float32)
-    scale, inverse = row_scales(tl.max(magnitudes(tile), 1))
+    scale, inverse = scales_for(tl.max(magnitudes(tile), 1))
     tl.store(values + places, (tile * inverse[:, None]).to(tl.float8e4nv), inside)
     tl.store(scales + rows, scale, rows < count)
 
@@ -94,7 +94,7 @@ def _cast_columns(
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)
     for top in range(0, HEIGHT, ROWS):
         largest = tl.maximum(largest, magnitudes(_load(matrix, top + tl.arange(0, ROWS), columns, HEIGHT, WIDTH)))
-    scale, inverse = row_scales(tl.max(largest, 0))
+    scale, inverse = scales_for(tl.max(largest, 0))
     tl.store(scales + index * WIDTH + columns, scale, columns < WIDTH)
 
     for done in range(0, HEIGHT, 2 * ROWS):
