@@ -58,6 +58,15 @@ def scales_for(largest: tl.tensor) -> tuple:
     return scales.to(tl.float32, bitcast=True), ((254 - exponents) << 23).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def woven(parts: tl.tuple) -> tl.tensor:
+    """A tile's transpose, from those of its rows 4n, 4n + 1, 4n + 2 and 4n + 3.
+
+    Loaded apart, four rows in a run belong to one thread, so that the transpose moves words and not single bytes.
+    """
+    return tl.interleave(tl.interleave(parts[0], parts[2]), tl.interleave(parts[1], parts[3]))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _cast_rows(
     source: tl.tensor,
@@ -99,12 +108,11 @@ def _cast_columns(
 
     for done in range(0, HEIGHT, 2 * ROWS):
         top = (HEIGHT - 1) // (2 * ROWS) * (2 * ROWS) - done  # the last rows first, which are still in the cache
-        # A thread loads four rows in a run, so that the transpose moves words and not single bytes.
         firsts = top + 4 * tl.arange(0, ROWS // 2)
         parts = ()  # type: tuple
         for i in tl.static_range(4):
             parts += ((_load(matrix, firsts + i, columns, HEIGHT, WIDTH) * inverse[None, :]).to(tl.float8e4nv).T,)
-        tile = tl.interleave(tl.interleave(parts[0], parts[2]), tl.interleave(parts[1], parts[3]))
+        tile = woven(parts)
         rows = top + tl.arange(0, 2 * ROWS)[None, :]
         tl.store(targets + rows, tile, (columns < WIDTH)[:, None] & (rows < HEIGHT))
 

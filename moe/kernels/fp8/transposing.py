@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe.kernels.experts.buffers import TILE_ROWS, Schedule
 from moe.kernels.fp8.buffers import Scaled
+from moe.kernels.fp8.casts import magnitudes, woven
 from moe.kernels.support import cdiv
 
 _COLUMNS = 128
@@ -52,11 +53,11 @@ def _expert_scales(
 ) -> None:
     record = runs + 4 * tl.program_id(0)
     expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-    largest = tl.full((ROWS,), 1 << 23, tl.int32)  # as bits, whose maximum keeps a NaN. This is 2^-126
+    largest = tl.full((ROWS,), 1 << 23, tl.int32)  # 2^-126, among `magnitudes`
     for step in range(0, count, ROWS):
         rows = step + tl.arange(0, ROWS)
         _, products = _tokens_and_products(row_tokens, token_scales, row_scales, first + rows, rows < count)
-        largest = tl.maximum(largest, products.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        largest = tl.maximum(largest, magnitudes(products))
     tl.store(scales + expert, tl.max(largest).to(tl.float32, bitcast=True))
 
 
@@ -85,7 +86,6 @@ def _transpose(
     if tile < tl.load(totals):
         record = tiles + 4 * tile
         expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-        # A thread loads four rows in a run, so that the transpose moves words and not single bytes.
         firsts = (tile - tl.load(record + 3)) * ROWS + 4 * tl.arange(0, ROWS // 4)
         parts = ()  # type: tuple
         for i in tl.static_range(4):
@@ -98,6 +98,6 @@ def _transpose(
                 shares = (products / tl.load(scales + expert)).to(tl.float16)
                 values = (values.to(tl.float16) * shares[:, None]).to(tl.float8e4nv)
             parts += (values.T,)
-        whole = tl.interleave(tl.interleave(parts[0], parts[2]), tl.interleave(parts[1], parts[3]))
+        whole = woven(parts)
         targets = result + (tile.to(tl.int64) * WIDTH + columns[:, None]) * ROWS + tl.arange(0, ROWS)[None, :]
         tl.store(targets, whole, (columns < WIDTH)[:, None])
