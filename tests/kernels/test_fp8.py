@@ -12,7 +12,7 @@ import torch
 from moe.config.layer import ACTIVATIONS
 from moe.experts.fp8.keeping import KeptCasts
 from moe.kernels.experts.buffers import TILE_ROWS, Casting
-from moe.kernels.fp8.buffers import empty_casts, unpack
+from moe.kernels.fp8.buffers import empty_casts
 from moe.kernels.fp8.operators import fp8_product
 from moe.kernels.policy import PLAIN
 from moe.kernels.support import runs_fp8
@@ -61,16 +61,20 @@ def kept_casts(problem):
     return casts
 
 
-def _check_casts(device, width):
-    from moe.kernels.fp8.casts import fill_casts
+def assert_casts_are_exact(weight):
+    from moe.kernels.fp8.casts import cast_weight, fill_casts
 
-    rows = awkward_rows(width).to(device)
-    for weight in (torch.stack([rows, -rows.flip(0)]), rows.T.contiguous(), rows.T):
-        fill_casts(casts := empty_casts(weight), weight)
-        for transposed, source in enumerate((weight, weight.mT)):
-            result = unpack(casts, weight, transposed)
+    fill_casts(casts := empty_casts(weight), weight)
+    for transposed, source in enumerate((weight, weight.mT)):
+        for result in (cast_weight(weight, kept, transposed) for kept in (casts, None)):
             assert torch.equal(result.scales.double(), scales(source)[..., 0])
             assert torch.equal(result.values.double() * result.scales[..., None], cast(source))
+
+
+def _check_casts(device, width):
+    rows = awkward_rows(width).to(device)
+    for weight in (torch.stack([rows, -rows.flip(0)]), rows.T.contiguous(), rows.T, rows[:, ::2]):
+        assert_casts_are_exact(weight)
 
 
 @pytest.mark.parametrize("width", [19, 272])
@@ -82,6 +86,16 @@ def test_casts_are_exact(on_kernels, width):
 @pytest.mark.parametrize("width", [2048, 7168, 18432])
 def test_wide_casts_are_exact(width):
     _check_casts(torch.device("cuda"), width)
+
+
+def _check_tall_casts(device):
+    """A program takes several turns at the rows, and none may reach into the next matrix."""
+    weight = torch.randn(2, 1100, 40) * 2.0 ** torch.randint(-6, 6, (2, 1100, 1))
+    assert_casts_are_exact(weight.to(device, torch.bfloat16))
+
+
+def test_tall_casts_are_exact(on_kernels):
+    on_kernels(_check_tall_casts)
 
 
 def _check(device, settings):

@@ -10,8 +10,16 @@ from moe.kernels.support import cdiv
 
 
 def cast_rows(rows: Tensor) -> Scaled:
-    result = Scaled.empty_like(rows)
-    _fill(result, rows)
+    result, width = Scaled.empty_like(rows), rows.shape[-1]
+    if _is_transposed(rows):
+        _fill_columns(result, rows.mT)
+    elif count := rows.numel() // width:
+        columns = 1 << (width - 1).bit_length()
+        height, warps = max(4096 // columns, 1), min(max(columns // 1024, 4), 16)
+        _cast_rows[(cdiv(count, height),)](
+            rows.contiguous(), result.values, result.scales, count, width, height, columns,
+            num_warps=warps, num_stages=1,
+        )  # fmt: skip
     return result
 
 
@@ -23,23 +31,29 @@ def cast_weight(weight: Tensor, casts: Tensor | None, transposed: bool = False) 
 
 
 def fill_casts(casts: Tensor, weight: Tensor) -> None:
+    plain, transposed = unpack(casts, weight, transposed=False), unpack(casts, weight, transposed=True)
     with torch.cuda.device_of(weight):
-        _fill(unpack(casts, weight, transposed=False), weight)
-        _fill(unpack(casts, weight, transposed=True), weight.mT)
+        if _is_transposed(weight):
+            _fill_columns(plain, weight.mT, also_rows=transposed)
+        else:
+            _fill_columns(transposed, weight.contiguous(), also_rows=plain)
 
 
-def _fill(result: Scaled, source: Tensor) -> None:
+def _is_transposed(tensor: Tensor) -> bool:
+    return not tensor.is_contiguous() and tensor.mT.is_contiguous()
+
+
+def _fill_columns(result: Scaled, source: Tensor, also_rows: Scaled | None = None) -> None:
     height, width = source.shape[-2:]
-    if not source.is_contiguous() and source.mT.is_contiguous():
-        grid = cdiv(height, 32), source.numel() // (height * width)
-        _cast_columns[grid](source, result.values, result.scales, width, height, 512, 32, num_warps=16, num_stages=1)
-    elif count := source.numel() // width:
-        columns = 1 << (width - 1).bit_length()
-        rows, warps = max(4096 // columns, 1), min(max(columns // 1024, 4), 16)
-        _cast_rows[(cdiv(count, rows),)](
-            source.contiguous(), result.values, result.scales, count, width, rows, columns,
-            num_warps=warps, num_stages=1,
-        )  # fmt: skip
+    # Few columns to a program, so that all which run at once share few matrices, and those stay in L2.
+    rows, columns = (512, 32) if height <= 512 else (1024, 16)
+    whole = 1 << (width - 1).bit_length()
+    row_results = (also_rows.values, also_rows.scales) if also_rows else (None, None)
+    registers = 64 if whole <= 8192 else None  # for two programs on a multiprocessor; wider rows would spill
+    _cast_columns[cdiv(width, columns), source.numel() // (height * width)](
+        source, result.values, result.scales, *row_results, height, width, rows, columns, max(16384 // whole, 1), whole,
+        num_warps=16, num_stages=1, maxnreg=registers,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -77,13 +91,27 @@ def _cast_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program holds whole rows, and so reads them once."""
-    rows, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-    places, inside = rows[:, None] * WIDTH + columns, (rows < count)[:, None] & (columns < WIDTH)
+    _cast_whole(source, values, scales, tl.program_id(0).to(tl.int64) * ROWS, count, WIDTH, ROWS, COLUMNS)
+
+
+@triton.jit
+def _cast_whole(
+    source: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    first: int,
+    end: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """It holds whole rows, and so reads them once."""
+    rows, columns = first + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    places, inside = rows[:, None] * WIDTH + columns, (rows < end)[:, None] & (columns < WIDTH)
     tile = tl.load(source + places, inside, other=0.0).to(tl.float32)
     scale, inverse = scales_for(tl.max(magnitudes(tile), 1))
     tl.store(values + places, (tile * inverse[:, None]).to(tl.float8e4nv), inside)
-    tl.store(scales + rows, scale, rows < count)
+    tl.store(scales + rows, scale, rows < end)
 
 
 @triton.jit
@@ -91,14 +119,26 @@ def _cast_columns(
     source: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    row_values: tl.tensor,
+    row_scales: tl.tensor,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    WHOLE_ROWS: tl.constexpr,
+    WHOLE_COLUMNS: tl.constexpr,
 ) -> None:
-    """[E, HEIGHT, WIDTH] -> [E, WIDTH, HEIGHT]. A program reads its columns twice: for their scales, and to cast."""
+    """[E, HEIGHT, WIDTH] -> [E, WIDTH, HEIGHT]. A program reads its columns twice: for their scales, and to cast.
+
+    With `row_values`, a matrix's programs first cast its rows between them, which also brings it into the cache.
+    """
     index, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     matrix, targets = source + index * HEIGHT * WIDTH, values + index * HEIGHT * WIDTH + columns[:, None] * HEIGHT
+
+    if row_values is not None:
+        for row in range(tl.program_id(0) * WHOLE_ROWS, HEIGHT, tl.num_programs(0) * WHOLE_ROWS):
+            first, end = index * HEIGHT + row, (index + 1) * HEIGHT
+            _cast_whole(source, row_values, row_scales, first, end, WIDTH, WHOLE_ROWS, WHOLE_COLUMNS)
 
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)
     for top in range(0, HEIGHT, ROWS):

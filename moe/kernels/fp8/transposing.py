@@ -4,6 +4,7 @@ No scale may vary along it either. So an expert has one scale, the largest produ
 and each token is multiplied by its own product's share of that. A power of two changes no value unless it underflows.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -28,36 +29,32 @@ def transpose_operands(tokens: Scaled, rows: Scaled, schedule: Schedule) -> tupl
         )  # fmt: skip
         return result
 
-    scales = rows.scales.new_empty(len(schedule.runs))
-    gather = schedule.tokens, tokens.scales, rows.scales, scales
-    _expert_scales[(len(scales),)](*gather, schedule.runs, 2048, num_warps=8)
+    products, scales = torch.empty_like(rows.scales), rows.scales.new_empty(len(schedule.runs))
+    gather = schedule.tokens, products, scales
+    _expert_scales[(len(scales),)](*gather, tokens.scales, rows.scales, schedule.runs, 4096, num_warps=32)
     return transposed(tokens.values, *gather), transposed(rows.values, *[None] * len(gather)), scales
-
-
-@triton.jit
-def _tokens_and_products(
-    row_tokens: tl.tensor, token_scales: tl.tensor, row_scales: tl.tensor, rows: tl.tensor, live: tl.tensor
-) -> tuple:
-    tokens = tl.load(row_tokens + rows, live, other=0)
-    return tokens, tl.load(token_scales + tokens, live, other=0.0) * tl.load(row_scales + rows, live, other=0.0)
 
 
 @triton.jit
 def _expert_scales(
     row_tokens: tl.tensor,
+    products: tl.tensor,
+    scales: tl.tensor,
     token_scales: tl.tensor,
     row_scales: tl.tensor,
-    scales: tl.tensor,
     runs: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
+    """Fills `products` [R], of each row's scale and its token's, and `scales` [E] with each expert's largest."""
     record = runs + 4 * tl.program_id(0)
     expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     largest = tl.full((ROWS,), 1 << 23, tl.int32)  # 2^-126, among `magnitudes`
     for step in range(0, count, ROWS):
-        rows = step + tl.arange(0, ROWS)
-        _, products = _tokens_and_products(row_tokens, token_scales, row_scales, first + rows, rows < count)
-        largest = tl.maximum(largest, magnitudes(products))
+        rows, live = first + step + tl.arange(0, ROWS), step + tl.arange(0, ROWS) < count
+        tokens = tl.load(row_tokens + rows, live, other=0)
+        product = tl.load(token_scales + tokens, live, other=0.0) * tl.load(row_scales + rows, live, other=0.0)
+        tl.store(products + rows, product, live)
+        largest = tl.maximum(largest, magnitudes(product))
     tl.store(scales + expert, tl.max(largest).to(tl.float32, bitcast=True))
 
 
@@ -66,8 +63,7 @@ def _transpose(
     result: tl.tensor,
     source: tl.tensor,
     row_tokens: tl.tensor,
-    token_scales: tl.tensor,
-    row_scales: tl.tensor,
+    products: tl.tensor,
     scales: tl.tensor,
     tiles: tl.tensor,
     totals: tl.tensor,
@@ -91,12 +87,12 @@ def _transpose(
         for i in tl.static_range(4):
             rows, live = first + firsts + i, firsts + i < count
             if row_tokens is not None:
-                rows, products = _tokens_and_products(row_tokens, token_scales, row_scales, rows, live)
+                shares = tl.load(products + rows, live, other=0.0) / tl.load(scales + expert)
+                rows = tl.load(row_tokens + rows, live, other=0)
             places = source + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
             values = tl.load(places, live[:, None] & (columns < WIDTH)[None, :], other=0.0)
             if row_tokens is not None:  # fp16 holds every such value that does not underflow in FP8
-                shares = (products / tl.load(scales + expert)).to(tl.float16)
-                values = (values.to(tl.float16) * shares[:, None]).to(tl.float8e4nv)
+                values = (values.to(tl.float16) * shares.to(tl.float16)[:, None]).to(tl.float8e4nv)
             parts += (values.T,)
         whole = woven(parts)
         targets = result + (tile.to(tl.int64) * WIDTH + columns[:, None]) * ROWS + tl.arange(0, ROWS)[None, :]
