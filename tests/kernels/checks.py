@@ -6,6 +6,7 @@ import torch
 
 from moe.kernels.experts import operators
 from moe.kernels.experts.buffers import NO_CASTING, TILE_ROWS, Inputs
+from moe.kernels.fp8.buffers import empty_casts
 from moe.registry import BACKENDS
 from tests.experts.cases import solve
 from tests.support import assert_close
@@ -57,3 +58,12 @@ def check_operators(problem, max_slots, casting=NO_CASTING):
     torch.library.opcheck(
         operators.backward, (problem.upstream, *inputs, problem.ids, pre_activation, schedule, *form, *casting, wanted)
     )
+
+
+def kept_casts(problem):
+    from moe.kernels.fp8.casts import fill_casts
+
+    casts = tuple(empty_casts(problem.tensors[name]) for name in ("gate_up", "down"))
+    for name, each in zip(("gate_up", "down"), casts, strict=True):
+        fill_casts(each, problem.tensors[name])
+    return casts

@@ -50,10 +50,13 @@ def main(capability, subject, precision="bf16"):
 
 def _call_experts(tilings, fp8=False):
     from tests.experts.cases import make_problem
-    from tests.kernels.checks import solve_with
+    from tests.kernels.checks import kept_casts, solve_with
 
     # The down projection's sums are short, and those of the input's gradient are not.
-    solve_with(tilings, make_problem(hidden=1024, width=1024 if fp8 else 512, fp8=fp8).to("cpu", torch.bfloat16))
+    problem = make_problem(hidden=1024, width=1024 if fp8 else 512, fp8=fp8).to("cpu", torch.bfloat16)
+    solve_with(tilings, problem)
+    if fp8:
+        kept_casts(problem)
 
 
 def _call_routing():

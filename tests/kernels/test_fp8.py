@@ -11,7 +11,7 @@ import torch
 
 from moe.config.layer import ACTIVATIONS
 from moe.experts.fp8.keeping import KeptCasts
-from moe.kernels.experts.buffers import TILE_ROWS, Casting
+from moe.kernels.experts.buffers import TILE_ROWS, Casting, empty_schedule
 from moe.kernels.fp8.buffers import empty_casts
 from moe.kernels.fp8.operators import fp8_product
 from moe.kernels.policy import PLAIN
@@ -19,13 +19,14 @@ from moe.kernels.support import runs_fp8
 from moe.model.fp8.linear import Fp8Linear
 from moe.registry import BACKENDS
 from tests.experts.cases import apply_backend, differentiate, make_problem, solve
-from tests.fp8.oracle import awkward_rows, cast, product, scales
+from tests.fp8.oracle import awkward_rows, cast, outer_products, product, scales
 from tests.kernels.checks import (
     BIASES,
     check_operators,
     has_hopper_tiles,
     ids_of_grouped_experts,
     ids_with_counts,
+    kept_casts,
     solve_with,
 )
 from tests.kernels.test_experts_on_gpu import many_experts, skewed_problem
@@ -50,15 +51,6 @@ def small_problem(device, **settings):
 
 def assert_matches_emulation(result, problem):
     assert_close(result, solve(REFERENCE, problem), TOLERANCES[problem.ids.device.type])
-
-
-def kept_casts(problem):
-    from moe.kernels.fp8.casts import fill_casts
-
-    casts = tuple(empty_casts(problem.tensors[name]) for name in ("gate_up", "down"))
-    for name, each in zip(("gate_up", "down"), casts, strict=True):
-        fill_casts(each, problem.tensors[name])
-    return casts
 
 
 def assert_casts_are_exact(weight):
@@ -89,8 +81,8 @@ def test_wide_casts_are_exact(width):
 
 
 def _check_tall_casts(device):
-    """A program takes several turns at the rows, and none may reach into the next matrix."""
-    weight = torch.randn(2, 1100, 40) * 2.0 ** torch.randint(-6, 6, (2, 1100, 1))
+    """Each of a program's loops takes several turns."""
+    weight = torch.randn(2, 2100, 24) * 2.0 ** torch.randint(-6, 6, (2, 2100, 1))
     assert_casts_are_exact(weight.to(device, torch.bfloat16))
 
 
@@ -140,6 +132,24 @@ def _check_groups(device):
 @pytest.mark.slow
 def test_experts_that_share_programs(on_kernels):
     on_kernels(_check_groups)
+
+
+def _check_long_run(device):
+    from moe.kernels.experts.schedule import build_schedule
+    from moe.kernels.fp8.casts import cast_rows
+    from moe.kernels.fp8.transposing import transpose_operands
+
+    ids = torch.zeros(4100, 1, dtype=torch.long, device=device)
+    build_schedule(ids, 1, schedule := empty_schedule(ids, 1, None))
+    tokens, rows = torch.randn(2, len(ids), 16, device=device).bfloat16()
+    tokens[-1] *= 16
+    left, right, scale = transpose_operands(cast_rows(tokens), cast_rows(rows), schedule)
+    assert scale.item() == (scales(tokens) * scales(rows)).max()
+    assert_close(scale * (left.double() @ right.double().mT).sum(0), outer_products(tokens, rows))
+
+
+def test_an_experts_last_row_may_set_its_scale(on_kernels):
+    on_kernels(_check_long_run)
 
 
 def _check_awkward_tokens(device):

@@ -49,7 +49,7 @@ def _fill_columns(result: Scaled, source: Tensor, also_rows: Scaled | None = Non
     rows, columns = (512, 32) if height <= 512 else (1024, 16)
     whole = 1 << (width - 1).bit_length()
     row_results = (also_rows.values, also_rows.scales) if also_rows else (None, None)
-    registers = 64 if whole <= 8192 else None  # for two programs on a multiprocessor; wider rows would spill
+    registers = 64 if whole <= 8192 else None  # two programs on a multiprocessor are worth a few spills
     _cast_columns[cdiv(width, columns), source.numel() // (height * width)](
         source, result.values, result.scales, *row_results, height, width, rows, columns, max(16384 // whole, 1), whole,
         num_warps=16, num_stages=1, maxnreg=registers,
