@@ -79,7 +79,7 @@ def _call_routing():
 
 def _describe(binary, cuobjdump):
     figures = {name: int(value) for name, value in (each.split(":") for each in _resources(binary, cuobjdump))}
-    instructions = re.findall(r"\b(?:wgmma|mma|ld|st|cp|cvt)\.[\w.:]+(?: \d;)?", binary.asm["ptx"])
+    instructions = re.findall(r"\b(?:wgmma|mma|ld|ldmatrix|st|cp|cvt)\.[\w.:]+", binary.asm["ptx"])
     return {"name": binary.name, **figures, "instructions": sorted(set(instructions))}
 
 

@@ -23,8 +23,6 @@ from tests.fp8.oracle import awkward_rows, cast, outer_products, product, scales
 from tests.kernels.checks import (
     BIASES,
     check_operators,
-    has_hopper_tiles,
-    ids_of_grouped_experts,
     ids_with_counts,
     kept_casts,
     solve_with,
@@ -112,7 +110,7 @@ def test_the_experts_equal_the_emulation(on_kernels, settings):
 def _check_tiles(device, layout):
     ids = ids_with_counts([0, TILE_ROWS + 1, 3] if layout else [5, 0, 3])
     problem = small_problem(device, ids=ids, hidden=272, width=144, biases=BIASES, **layout)
-    assert_matches_emulation(solve_with("HOPPER" if has_hopper_tiles(device) else "PORTABLE", problem), problem)
+    assert_matches_emulation(solve(TRITON, problem), problem)
 
 
 @pytest.mark.parametrize(
@@ -124,26 +122,17 @@ def test_partial_tiles_and_idle_experts(on_kernels, layout):
     on_kernels(_check_tiles, layout)
 
 
-def _check_groups(device):
-    problem = small_problem(device, ids=ids_of_grouped_experts(), experts=32)
-    assert_matches_emulation(solve_with("HOPPER" if has_hopper_tiles(device) else "PORTABLE", problem), problem)
-
-
-@pytest.mark.slow
-def test_experts_that_share_programs(on_kernels):
-    on_kernels(_check_groups)
-
-
 def _check_long_run(device):
     from moe.kernels.experts.schedule import build_schedule
     from moe.kernels.fp8.casts import cast_rows
-    from moe.kernels.fp8.transposing import transpose_operands
+    from moe.kernels.fp8.transposing import transpose_rows, transpose_tokens
 
     ids = torch.zeros(4100, 1, dtype=torch.long, device=device)
     build_schedule(ids, 1, schedule := empty_schedule(ids, 1, None))
     tokens, rows = torch.randn(2, len(ids), 16, device=device).bfloat16()
     tokens[-1] *= 16
-    left, right, scale = transpose_operands(cast_rows(tokens), cast_rows(rows), schedule)
+    left, scale = transpose_tokens(cast_rows(tokens), cast_rows(rows).scales, schedule)
+    right = transpose_rows(cast_rows(rows).values, schedule)
     assert scale.item() == (scales(tokens) * scales(rows)).max()
     assert_close(scale * (left.double() @ right.double().mT).sum(0), outer_products(tokens, rows))
 
@@ -152,8 +141,8 @@ def test_an_experts_last_row_may_set_its_scale(on_kernels):
     on_kernels(_check_long_run)
 
 
-def _check_awkward_tokens(device):
-    problem = small_problem(device, ids=torch.tensor([[0, 1], [1, 0], [0, 2], [2, 3], [1, 2], [0, 1]]))
+def _check_awkward_tokens(device, **sizes):
+    problem = small_problem(device, ids=torch.tensor([[0, 1], [1, 0], [0, 2], [2, 3], [1, 2], [0, 1]]), **sizes)
     hidden, upstream = problem.tensors["hidden"], problem.upstream
     hidden[0], upstream[1], hidden[2, 5], upstream[2] = 0, 0, 300, upstream[2] / 300**2
     problem.tensors["gate_up"][0, 3] = problem.tensors["down"][1, :, 2] = 0
@@ -170,6 +159,16 @@ def _check_awkward_tokens(device):
 
 def test_zeros_outliers_and_sentinels_are_right_and_an_infinity_shows(on_kernels):
     on_kernels(_check_awkward_tokens)
+
+
+@pytest.mark.gpu
+def test_awkward_tokens_at_widths_that_hoppers_kernels_take():
+    _check_awkward_tokens(torch.device("cuda"), hidden=144, width=128)
+
+
+@pytest.mark.gpu
+def test_only_sentinels_at_widths_that_hoppers_kernels_take():
+    _check(torch.device("cuda"), {"hidden": 144, "width": 128, "sentinels": 1.0})
 
 
 def _check_kept_casts(device):
@@ -272,6 +271,26 @@ def test_many_experts_of_few_rows():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "offset"), [(torch.float32, 0), (torch.bfloat16, 0), (torch.float32, 1)], ids=str)
+def test_running_sums_at_any_address(dtype, offset):
+    problem = many_experts(fp8=True)
+    expected = solve(REFERENCE, problem)
+    before = {name: expected[name].roll(1, 0).to(dtype) for name in ("gate_up", "down")}
+    sums = {
+        name: each.new_empty(offset + each.numel())[offset:].view_as(each).copy_(each) for name, each in before.items()
+    }
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in problem.tensors.items()}
+    apply_backend(TRITON, problem, leaves, gradient_sums=tuple(sums.values())).backward(problem.upstream)
+    assert_close(sums, {name: each + expected[name].float() for name, each in before.items()}, TOLERANCES["cuda"])
+
+
+@pytest.mark.gpu
+def test_the_kernels_of_other_gpus():
+    problem = skewed_problem(biases=BIASES, fp8=True)
+    assert_matches_emulation(solve_with("PORTABLE", problem), problem)
+
+
+@pytest.mark.gpu
 def test_experts_as_wide_as_mixtrals():
     problem = small_problem(torch.device("cuda"), tokens=200, hidden=256, width=14336)
     assert_matches_emulation(solve(TRITON, problem), problem)
@@ -301,18 +320,19 @@ def uses(kernel, pattern):
 def test_hopper_gets_its_fast_instructions():
     """An operand in the wrong layout, or a promoted sum, would compile and be right, and slow."""
     kernels = compiled_for("90", "HOPPER")
-    products = {"_project", "_sum_outer_products"}
+    products = {"_project_specialized", "_sum_outer_products_specialized"}
     passes = {"_cast_rows", "_cast_columns", "_cast_activation", "_cast_derivatives", "_transpose"}
     assert {kernel["name"] for kernel in kernels} == products | passes
-    # Two programs of the short tile share a multiprocessor's 228 KiB, and the driver takes 1 KiB for each.
-    assert min(kernel["SHARED"] for kernel in kernels if kernel["name"] == "_project") <= 113 * 1024
     for kernel in kernels:
-        assert not uses(kernel, r"(ld|st)\.(shared|global)[:\w]*\.[bu](8|16)"), kernel
+        assert not uses(kernel, r"(ld|st)\.global[:\w]*\.[bu](8|16)"), kernel
         assert kernel["STACK"] == 0 and kernel["SHARED"] <= 227 * 1024, kernel
         if kernel["name"] in products:
             assert uses(kernel, r"wgmma\.mma_async.*k32\.f32\.e4m3\.e4m3") and not uses(kernel, r"mma\..*"), kernel
-            assert uses(kernel, r"wgmma\.wait_group.* 1;") and uses(kernel, r"cp\.async\.bulk\.tensor.*"), kernel
-        elif kernel["name"] != "_transpose":
+            assert uses(kernel, r"cp\.async\.bulk\.tensor.*"), kernel
+            assert uses(kernel, r"ldmatrix.*trans.*") == ("outer" in kernel["name"]), kernel
+            continue
+        assert not uses(kernel, r"(ld|st)\.shared[:\w]*\.[bu](8|16)"), kernel
+        if kernel["name"] != "_transpose":
             assert uses(kernel, r"cvt\.rn\.satfinite\.e4m3x2\.f32"), kernel  # one rounding, and not two through fp16
 
 

@@ -50,6 +50,15 @@ def banded(job: int, down: int, across: int) -> tuple:
 
 
 @triton.jit
+def locate(job: int, tiles: tl.tensor, across: int, ROWS: tl.constexpr) -> tuple:
+    """A job's expert, its first row, the expert's rows from there on, and its column tile."""
+    record = tiles + 4 * (job // across)
+    expert, start, count, first_tile = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+    tile_row, tile_column = banded(job - first_tile * across, tl.cdiv(count, ROWS), across)
+    return expert, start + tile_row * ROWS, count - tile_row * ROWS, tile_column
+
+
+@triton.jit
 def load_rows(
     source: tl.tensor,
     first: int,

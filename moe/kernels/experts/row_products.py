@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moe.kernels.experts.access import (
-    banded,
     halve,
     load_halves,
     load_rows,
     load_weight,
+    locate,
     rows_operand,
     store_halves,
     store_rows,
@@ -24,7 +24,7 @@ from moe.kernels.experts.access import (
 )
 from moe.kernels.experts.activation import activate
 from moe.kernels.experts.buffers import TILE_ROWS, Form, Schedule, is_transposed
-from moe.kernels.experts.tiling import Tiling, multiprocessors
+from moe.kernels.experts.tiling import SPECIALIZED, Tiling, multiprocessors
 from moe.kernels.fp8.buffers import Scaled, scales_of, values_of
 from moe.kernels.support import cdiv
 
@@ -58,10 +58,7 @@ def project(
 ) -> Tensor:
     """[R, in] by [E, out, in] -> [R, out]"""
     result = rows.new_empty(rows.shape[0], weight.shape[1])
-    source = rows_operand(values_of(rows), TILE_ROWS, tiling.depth, tiling.tma)
-    target = rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
-    arguments = source, None, None, scales_of(rows), scales_of(weight), target
-    _launch(_project, arguments, values_of(weight), schedule, tiling, plus)
+    _fill_projection(result, rows, weight, None, schedule, tiling, plus, gathers=False)
     return result
 
 
@@ -76,9 +73,7 @@ def project_tokens(
     """[T, in] by [E, out, in] -> [R, out], in `result` if that is given."""
     if result is None:
         result = tokens.new_empty(len(schedule.tokens), weight.shape[1])
-    target = rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
-    arguments = values_of(tokens), schedule.tokens, bias, scales_of(tokens), scales_of(weight), target
-    _launch(_project, arguments, values_of(weight), schedule, tiling, None)
+    _fill_projection(result, tokens, weight, bias, schedule, tiling, None, gathers=True)
     return result
 
 
@@ -103,6 +98,28 @@ def back_through_activation(
     return results
 
 
+def _fill_projection(
+    result: Tensor,
+    source: Tensor | Scaled,
+    weight: Tensor | Scaled,
+    bias: Tensor | None,
+    schedule: Schedule,
+    tiling: Tiling,
+    plus: LowRank | None,
+    gathers: bool,
+) -> None:
+    if tiling is SPECIALIZED:
+        from moe.kernels.fp8.hopper.row_products import fill_projection
+
+        assert isinstance(source, Scaled) and isinstance(weight, Scaled)
+        fill_projection(result, source, weight, bias, schedule, gathers)
+        return
+    values = rows_operand(values_of(source), TILE_ROWS, tiling.depth, tiling.tma and not gathers)
+    target = rows_operand(result, TILE_ROWS, tiling.strip, tiling.tma)
+    arguments = values, schedule.tokens if gathers else None, bias, scales_of(source), scales_of(weight), target
+    _launch(_project, arguments, values_of(weight), schedule, tiling, plus)
+
+
 def _launch(
     kernel: triton.JITFunction,
     arguments: tuple,
@@ -123,15 +140,6 @@ def _launch(
         TILE_ROWS, tiling.columns, tiling.depth, tiling.strip, is_transposed(weight), bool(tiling.persistent),
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
-
-
-@triton.jit
-def _locate(job: int, tiles: tl.tensor, across: int, ROWS: tl.constexpr) -> tuple:
-    """A job's expert, its first row, the expert's rows from there on, and its column tile."""
-    record = tiles + 4 * (job // across)
-    expert, start, count, first_tile = tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
-    tile_row, tile_column = banded(job - first_tile * across, tl.cdiv(count, ROWS), across)
-    return expert, start + tile_row * ROWS, count - tile_row * ROWS, tile_column
 
 
 @triton.jit
@@ -228,7 +236,7 @@ def _project_up(
     stages: tl.constexpr = None if PERSISTENT else 1  # a loop that runs once has nothing to pipeline
     jobs = tl.load(totals) * across
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
-        expert, first, count, index = _locate(job, tiles, across, ROWS)
+        expert, first, count, index = locate(job, tiles, across, ROWS)
         total = _product(
             hidden, row_tokens, first, count, weight, expert, index * COLUMNS,
             OUTPUTS, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, not INTERLEAVED,
@@ -280,7 +288,7 @@ def _project(
     stages: tl.constexpr = None if PERSISTENT else 1  # a loop that runs once has nothing to pipeline
     jobs = tl.load(totals) * across
     for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=stages, flatten=PERSISTENT):
-        expert, first, count, index = _locate(job, tiles, across, ROWS)
+        expert, first, count, index = locate(job, tiles, across, ROWS)
         total = _product(
             source, row_tokens, first, count, weight, expert, index * COLUMNS,
             OUTPUTS, INPUTS, ROWS, COLUMNS, DEPTH, TRANSPOSED, False,
@@ -334,7 +342,7 @@ def _back_through_activation(
     across = tl.cdiv(WIDTH, COLUMNS)
     dtype: tl.constexpr = weighted.dtype.element_ty
     if tl.program_id(0) < tl.load(totals) * across:
-        expert, first, count, index = _locate(tl.program_id(0), tiles, across, ROWS)
+        expert, first, count, index = locate(tl.program_id(0), tiles, across, ROWS)
         rows, live = first + tl.arange(0, ROWS), tl.arange(0, ROWS) < count
         scale = tl.load(weights + tl.load(row_slots + rows, live, other=0))[:, None]
         total = _product(

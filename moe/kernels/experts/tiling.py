@@ -59,18 +59,12 @@ HOPPER_WIDE = HOPPER._replace(
     gate_up_gradient=HOPPER.gate_up_gradient._replace(copies=True),
     down_gradient=HOPPER.down_gradient._replace(copies=True),
 )
-# In FP8 a step of the same bytes is twice as deep, and `up` and `back` are the products alone.
-HOPPER_FP8 = Tilings(
-    up=Tiling(256, 128, 8, 4, 128, tma=True, persistent=1),
-    back=Tiling(256, 128, 8, 4, 128, tma=True, persistent=1),
-    plain=HOPPER.plain._replace(depth=128),
-    short=HOPPER.short._replace(depth=128),
-    gate_up_gradient=Tiling(256, 128, 8, 7, 128, tma=True, persistent=1),
-    down_gradient=Tiling(256, 128, 8, 7, 128, tma=True, persistent=1),
-)
+# That of the kernels in `moe.kernels.fp8.hopper`, and of no others.
+SPECIALIZED = Tiling(256, 128, 4, 4, 64, tma=True, persistent=1, registers=168)
+HOPPER_FP8 = Tilings(*[SPECIALIZED] * 6)
 # These fit the 99 KB of shared memory of the smallest supported GPU.
 PORTABLE = Tilings(*(Tiling(128, 32, 8, stages, 32) for stages in (4, 4, 4, 4, 7, 7)))
-PORTABLE_FP8 = Tilings(*(tiling._replace(depth=64) for tiling in PORTABLE))
+PORTABLE_FP8 = Tilings(*(tiling._replace(depth=64) for tiling in PORTABLE))  # steps of the same bytes
 FLOAT32 = Tilings(*[Tiling(64, 16, 8, 3, 32)] * 6)
 
 

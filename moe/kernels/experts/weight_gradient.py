@@ -14,9 +14,9 @@ from moe.kernels.experts.access import (
     strips,
 )
 from moe.kernels.experts.buffers import TILE_ROWS, Schedule, is_transposed
-from moe.kernels.experts.tiling import Tiling, multiprocessors
+from moe.kernels.experts.tiling import PORTABLE_FP8, SPECIALIZED, Tiling, multiprocessors
 from moe.kernels.fp8.buffers import Scaled
-from moe.kernels.fp8.transposing import transpose_operands
+from moe.kernels.fp8.transposing import transpose_rows, transpose_tokens
 from moe.kernels.support import cdiv
 
 
@@ -34,12 +34,7 @@ def fill_weight_gradient(
     """
     if isinstance(tokens, Scaled) or isinstance(rows, Scaled):
         assert isinstance(tokens, Scaled) and isinstance(rows, Scaled)
-        left, right, scales = transpose_operands(tokens, rows, schedule)
-        operands = (
-            matrices_operand(left, TILE_ROWS, tiling.depth, tiling.tma),
-            matrices_operand(right, tiling.columns, tiling.depth, tiling.tma),
-        )
-        _launch(result, (*operands, None, scales), schedule, tiling.without_gather(), add)
+        _fill_from_casts(result, tokens, rows, schedule, tiling, add)
     elif tiling.copies:
         fill_from_rows(result, tokens.index_select(0, schedule.tokens), rows, schedule, tiling, add)
     else:  # the gathered operand costs more to load, so it always takes the tile's short side
@@ -56,6 +51,19 @@ def fill_from_rows(
         rows_operand(right, tiling.depth, tiling.columns, tiling.tma),
     )
     _launch(result, (*operands, None, None), schedule, tiling.without_gather(), add)
+
+
+def _fill_from_casts(
+    result: Tensor, tokens: Scaled, rows: Scaled, schedule: Schedule, tiling: Tiling, add: bool
+) -> None:
+    transposed, scales = transpose_tokens(tokens, rows.scales, schedule)
+    if tiling is SPECIALIZED and result.data_ptr() % 16 == 0:  # a running sum may lie anywhere in a larger buffer
+        from moe.kernels.fp8.hopper.weight_gradient import fill_outer_products
+
+        fill_outer_products(result.mT, rows.values, transposed, scales, schedule, add)
+    else:
+        operands = transposed, transpose_rows(rows.values, schedule), None, scales
+        _launch(result, operands, schedule, PORTABLE_FP8.down_gradient.without_gather(), add)
 
 
 def _launch(result: Tensor, operands: tuple, schedule: Schedule, tiling: Tiling, add: bool) -> None:
@@ -129,8 +137,8 @@ def _sum_outer_products(
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(0, longest, DEPTH):
             if scales is not None:
-                tile = first_tile + step // ROWS
-                within = tl.multiple_of(tl.where(step < count, step % ROWS, ROWS), DEPTH)
+                tl.static_assert(not PERSISTENT, "a shorter expert would read the next one's tiles")
+                tile, within = first_tile + step // ROWS, tl.multiple_of(step % ROWS, DEPTH)
                 left = load_weight(lefts, tile, top, within, HEIGHT, ROWS, ROWS, DEPTH, False, False)
                 right = load_weight(rights, tile, column, within, WIDTH, ROWS, COLUMNS, DEPTH, False, False)
             else:

@@ -2,6 +2,9 @@
 
 No scale may vary along it either. So an expert has one scale, the largest product of a token's scale and its row's,
 and each token is multiplied by its own product's share of that. A power of two changes no value unless it underflows.
+
+Zeros fill an expert's last tile. Every 16 rows come in the order 0 1 8 9, 2 3 10 11 and so on. That means nothing to a
+sum, and is the order in which Hopper's product reads the operand that it transposes itself.
 """
 
 import torch
@@ -17,22 +20,26 @@ from moe.kernels.support import cdiv
 _COLUMNS = 128
 
 
-def transpose_operands(tokens: Scaled, rows: Scaled, schedule: Schedule) -> tuple[Tensor, Tensor, Tensor]:
-    """[T, M] and [R, N] -> [tiles, M, TILE_ROWS], [tiles, N, TILE_ROWS] and the scales [E]. Zeros fill a last tile."""
-
-    def transposed(values: Tensor, *gather: Tensor | None) -> Tensor:
-        width = values.shape[1]
-        result = values.new_empty(len(schedule.tiles), width, TILE_ROWS)
-        _transpose[(len(result) * cdiv(width, _COLUMNS),)](
-            result, values, *gather, schedule.tiles, schedule.totals, width, TILE_ROWS, _COLUMNS,
-            num_warps=8, num_stages=1,
-        )  # fmt: skip
-        return result
-
-    products, scales = torch.empty_like(rows.scales), rows.scales.new_empty(len(schedule.runs))
+def transpose_tokens(tokens: Scaled, row_scales: Tensor, schedule: Schedule) -> tuple[Tensor, Tensor]:
+    """[T, M] -> [tiles, M, TILE_ROWS], and the experts' scales [E]."""
+    products, scales = torch.empty_like(row_scales), row_scales.new_empty(len(schedule.runs))
     gather = schedule.tokens, products, scales
-    _expert_scales[(len(scales),)](*gather, tokens.scales, rows.scales, schedule.runs, 4096, num_warps=32)
-    return transposed(tokens.values, *gather), transposed(rows.values, *[None] * len(gather)), scales
+    _expert_scales[(len(scales),)](*gather, tokens.scales, row_scales, schedule.runs, 4096, num_warps=32)
+    return _transposed(tokens.values, gather, schedule), scales
+
+
+def transpose_rows(rows: Tensor, schedule: Schedule) -> Tensor:
+    """[R, N] -> [tiles, N, TILE_ROWS]"""
+    return _transposed(rows, (None, None, None), schedule)
+
+
+def _transposed(values: Tensor, gather: tuple, schedule: Schedule) -> Tensor:
+    width = values.shape[1]
+    result = values.new_empty(len(schedule.tiles), width, TILE_ROWS)
+    _transpose[(len(result) * cdiv(width, _COLUMNS),)](
+        result, values, *gather, schedule.tiles, schedule.totals, width, TILE_ROWS, _COLUMNS, num_warps=8, num_stages=1
+    )
+    return result
 
 
 @triton.jit
@@ -82,10 +89,12 @@ def _transpose(
     if tile < tl.load(totals):
         record = tiles + 4 * tile
         expert, first, count = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-        firsts = (tile - tl.load(record + 3)) * ROWS + 4 * tl.arange(0, ROWS // 4)
+        fours = tl.arange(0, ROWS // 4)
+        firsts = (tile - tl.load(record + 3)) * ROWS + fours // 4 * 16 + fours % 4 * 2
         parts = ()  # type: tuple
         for i in tl.static_range(4):
-            rows, live = first + firsts + i, firsts + i < count
+            within = firsts + (i // 2 * 8 + i % 2)
+            rows, live = first + within, within < count
             if row_tokens is not None:
                 shares = tl.load(products + rows, live, other=0.0) / tl.load(scales + expert)
                 rows = tl.load(row_tokens + rows, live, other=0)
