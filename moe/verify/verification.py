@@ -54,6 +54,8 @@ def shrink(config: Config) -> Config:
     sequences = 2 * math.ceil(3 / parallel.pp) * parallel.pp * config.layout.data_ranks
     sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": layers, "moe_every": 1}
     sizes["dense_layers"] = layers if model.dense_layers == model.layers else dense
+    if config.trainer.precision == "fp8" and config.trainer.accelerator == "cuda":
+        sizes["expert_width"] = 128  # the least that Hopper's own kernels take
     if model.sliding_window:
         sizes |= {"sliding_window": 12, "sliding_layers": model.sliding_layers and [0]}
     head_size = min(HEAD_SIZES) if config.backend.attention == "flash" else 32

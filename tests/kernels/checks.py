@@ -30,11 +30,15 @@ def has_hopper_tiles(device):
     return device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
 
 
-def solve_with(tilings, problem, **options):
-    """With a named set of tile shapes, whatever the device would choose."""
+def forced_tilings(name):
+    """A named set of tile shapes, whatever the device would choose."""
     from moe.kernels.experts import passes, tiling
 
-    with mock.patch.object(passes, "choose_tilings", return_value=getattr(tiling, tilings + "_FP8" * problem.fp8)):
+    return mock.patch.object(passes, "choose_tilings", return_value=getattr(tiling, name))
+
+
+def solve_with(tilings, problem, **options):
+    with forced_tilings(tilings + "_FP8" * problem.fp8):
         return solve(BACKENDS["triton"], problem, **options)
 
 

@@ -49,14 +49,19 @@ def main(capability, subject, precision="bf16"):
 
 
 def _call_experts(tilings, fp8=False):
-    from tests.experts.cases import make_problem
-    from tests.kernels.checks import kept_casts, solve_with
+    from moe.registry import BACKENDS
+    from tests.experts.cases import apply_backend, make_problem
+    from tests.kernels.checks import forced_tilings, kept_casts, solve_with
 
     # The down projection's sums are short, and those of the input's gradient are not.
     problem = make_problem(hidden=1024, width=1024 if fp8 else 512, fp8=fp8).to("cpu", torch.bfloat16)
     solve_with(tilings, problem)
     if fp8:
         kept_casts(problem)
+        leaves = {name: tensor.requires_grad_() for name, tensor in problem.tensors.items()}
+        sums = None, torch.zeros_like(leaves["down"])
+        with forced_tilings(tilings + "_FP8"):
+            apply_backend(BACKENDS["triton"], problem, leaves, gradient_sums=sums).backward(problem.upstream)
 
 
 def _call_routing():

@@ -116,7 +116,7 @@ def _project(
     """By the matrix as it is, or by its cast if the rows are cast."""
     if isinstance(rows, Scaled):
         weight = cast_weight(matrix, casts, transposed)
-        return row_products.project(rows, weight, schedule, tilings.projecting(rows.values))
+        return row_products.project(rows, weight, schedule, tilings.plain)
     return row_products.project(rows, matrix.mT if transposed else matrix, schedule, tilings.projecting(rows))
 
 

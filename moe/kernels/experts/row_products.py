@@ -24,7 +24,7 @@ from moe.kernels.experts.access import (
 )
 from moe.kernels.experts.activation import activate
 from moe.kernels.experts.buffers import TILE_ROWS, Form, Schedule, is_transposed
-from moe.kernels.experts.tiling import SPECIALIZED, Tiling, multiprocessors
+from moe.kernels.experts.tiling import Tiling, multiprocessors
 from moe.kernels.fp8.buffers import Scaled, scales_of, values_of
 from moe.kernels.support import cdiv
 
@@ -108,10 +108,10 @@ def _fill_projection(
     plus: LowRank | None,
     gathers: bool,
 ) -> None:
-    if tiling is SPECIALIZED:
+    if tiling.specialized:
         from moe.kernels.fp8.hopper.row_products import fill_projection
 
-        assert isinstance(source, Scaled) and isinstance(weight, Scaled)
+        assert isinstance(source, Scaled) and isinstance(weight, Scaled) and plus is None
         fill_projection(result, source, weight, bias, schedule, gathers)
         return
     values = rows_operand(values_of(source), TILE_ROWS, tiling.depth, tiling.tma and not gathers)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe.kernels.experts.buffers import TILE_ROWS
+
 
 class Tiling(NamedTuple):
     """Of one product. Every tile is `TILE_ROWS` high."""
@@ -20,6 +22,7 @@ class Tiling(NamedTuple):
     persistent: int = 0
     registers: int | None = None  # a cap, so that two programs fit on a multiprocessor
     copies: bool = False  # a weight's gradient first copies its tokens into rows, and does not gather as it goes
+    specialized: bool = False  # the kernels in `moe.kernels.fp8.hopper` run in place of the plain ones
 
     def without_gather(self) -> "Tiling":
         """Of a weight's gradient: as many buffers, with no indices to load before the tokens."""
@@ -59,8 +62,8 @@ HOPPER_WIDE = HOPPER._replace(
     gate_up_gradient=HOPPER.gate_up_gradient._replace(copies=True),
     down_gradient=HOPPER.down_gradient._replace(copies=True),
 )
-# That of the kernels in `moe.kernels.fp8.hopper`, and of no others.
-SPECIALIZED = Tiling(256, 128, 4, 4, 64, tma=True, persistent=1, registers=168)
+# Not for tuning: those kernels' layouts and barriers are written for these numbers. It has three groups of four warps.
+SPECIALIZED = Tiling(256, TILE_ROWS, 4, 4, 64, registers=168, specialized=True)
 HOPPER_FP8 = Tilings(*[SPECIALIZED] * 6)
 # These fit the 99 KB of shared memory of the smallest supported GPU.
 PORTABLE = Tilings(*(Tiling(128, 32, 8, stages, 32) for stages in (4, 4, 4, 4, 7, 7)))

@@ -14,7 +14,7 @@ from moe.kernels.experts.access import (
     strips,
 )
 from moe.kernels.experts.buffers import TILE_ROWS, Schedule, is_transposed
-from moe.kernels.experts.tiling import PORTABLE_FP8, SPECIALIZED, Tiling, multiprocessors
+from moe.kernels.experts.tiling import PORTABLE_FP8, Tiling, multiprocessors
 from moe.kernels.fp8.buffers import Scaled
 from moe.kernels.fp8.transposing import transpose_rows, transpose_tokens
 from moe.kernels.support import cdiv
@@ -57,7 +57,7 @@ def _fill_from_casts(
     result: Tensor, tokens: Scaled, rows: Scaled, schedule: Schedule, tiling: Tiling, add: bool
 ) -> None:
     transposed, scales = transpose_tokens(tokens, rows.scales, schedule)
-    if tiling is SPECIALIZED and result.data_ptr() % 16 == 0:  # a running sum may lie anywhere in a larger buffer
+    if tiling.specialized and result.data_ptr() % 16 == 0:  # a running sum may lie anywhere in a larger buffer
         from moe.kernels.fp8.hopper.weight_gradient import fill_outer_products
 
         fill_outer_products(result.mT, rows.values, transposed, scales, schedule, add)

@@ -1,21 +1,18 @@
 """The product that sums over each expert's rows. A pass transposes its tokens, and it transposes the rows itself."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.tools.ragged_tma import to_ragged_indices
 
 from moe.kernels.experts.access import banded, strips
 from moe.kernels.experts.buffers import Schedule, is_transposed
 from moe.kernels.experts.tiling import SPECIALIZED
+from moe.kernels.fp8.hopper.internals import add_shared_to_global
 from moe.kernels.fp8.hopper.pipeline import (
     COLUMNS,
     DEPTH,
@@ -205,7 +202,7 @@ def _multiply(
             place = [expert, start, row] if TRANSPOSED else [expert, row, start]
             outbox = staged(parts[i].permute(1, 0) if TRANSPOSED else parts[i], outboxes, i, HALF)
             if ADD:  # nothing else touches this tile, so the sum is repeatable
-                _add_shared_to_global(result, place, outbox)
+                add_shared_to_global(result, place, outbox)
             else:
                 tma.async_copy_shared_to_global(result, place, outbox)
         job = _posted(posts, full, turn)
@@ -226,10 +223,3 @@ def _transposed(pairs: Shared) -> gl.tensor:
     tile = gl.join(even, odd).reshape(DEPTH // 16, 2, 4, 2, WARPS, 8, 2).permute(4, 6, 5, 0, 2, 1, 3)
     operand = gl.convert_layout(tile.reshape(HALF_ROWS, DEPTH), gl.DotOperandLayout(0, SUMS, 4), assert_trivial=True)
     return operand.to(gl.float8e4nv, bitcast=True)
-
-
-@builtin
-def _add_shared_to_global(target: tma.tensor_descriptor, place: list, source: Shared, _semantic: Any = None) -> None:
-    """What Triton's `atomic_add` on a descriptor compiles to. Gluon has no name for it up to version 3.7."""
-    coordinates = _semantic._convert_to_ir_values(place, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, target.handle, coordinates, source.handle)
