@@ -324,7 +324,7 @@ def test_hopper_gets_its_fast_instructions():
     passes = {"_cast_rows", "_cast_columns", "_cast_activation", "_cast_derivatives", "_transpose"}
     assert {kernel["name"] for kernel in kernels} == products | passes
     for kernel in kernels:
-        assert not uses(kernel, r"(ld|st)\.global[:\w]*\.[bu](8|16)|st\.shared[:\w]*\.[bu]16"), kernel
+        assert not uses(kernel, r"(ld|st)\.global[:\w]*\.[bu](8|16)|(ld|st)\.shared[:\w]*\.[bu]16"), kernel
         assert kernel["STACK"] == 0 and kernel["SHARED"] <= 227 * 1024, kernel
         if kernel["name"] in products:
             assert uses(kernel, r"wgmma\.mma_async.*k32\.f32\.e4m3\.e4m3") and not uses(kernel, r"mma\..*"), kernel
