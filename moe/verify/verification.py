@@ -13,6 +13,7 @@ from moe.config.layout import ParallelConfig
 from moe.config.schema import Config
 from moe.data.tokenizer import BYTE_VOCABULARY
 from moe.kernels.attention.flash import HEAD_SIZES
+from moe.kernels.experts.tiling import LEAST_TUNED_WIDTH
 from moe.plan.plan import decided
 from moe.registry import BIAS_RULES
 from moe.training.resolve import resolve
@@ -55,7 +56,7 @@ def shrink(config: Config) -> Config:
     sizes: dict[str, Any] = {"hidden": 128, "expert_width": 32, "layers": layers, "moe_every": 1}
     sizes["dense_layers"] = layers if model.dense_layers == model.layers else dense
     if config.trainer.precision == "fp8" and config.trainer.accelerator == "cuda":
-        sizes["expert_width"] = 128  # the least that Hopper's own kernels take
+        sizes["expert_width"] = LEAST_TUNED_WIDTH  # so that Hopper's own kernels are the ones checked
     if model.sliding_window:
         sizes |= {"sliding_window": 12, "sliding_layers": model.sliding_layers and [0]}
     head_size = min(HEAD_SIZES) if config.backend.attention == "flash" else 32

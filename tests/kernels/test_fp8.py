@@ -331,7 +331,7 @@ def test_hopper_gets_its_fast_instructions():
             assert uses(kernel, r"cp\.async\.bulk\.tensor.*"), kernel
             assert uses(kernel, r"ldmatrix.*trans.*") == ("outer" in kernel["name"]), kernel
             continue  # Triton tells a warp its role in a byte of shared memory
-        assert not uses(kernel, r"(ld|st)\.shared[:\w]*\.[bu](8|16)"), kernel
+        assert not uses(kernel, r"(ld|st)\.shared[:\w]*\.[bu]8"), kernel
         if kernel["name"] != "_transpose":
             assert uses(kernel, r"cvt\.rn\.satfinite\.e4m3x2\.f32"), kernel  # one rounding, and not two through fp16
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from moe.kernels.experts.buffers import TILE_ROWS
 
+LEAST_TUNED_WIDTH = 128  # narrower tokens or experts get the portable tiles, on Hopper too
+
 
 class Tiling(NamedTuple):
     """Of one product. Every tile is `TILE_ROWS` high."""
@@ -77,7 +79,7 @@ def choose_tilings(gate_up: Tensor, down: Tensor, fp8: bool = False) -> Tilings:
     _, hidden, width = down.shape
     hopper = down.is_cuda and torch.cuda.get_device_properties(down.device).major == 9
     aligned = not any(number % 16 for number in (hidden, width, gate_up.data_ptr(), down.data_ptr()))
-    if not hopper or not aligned or min(hidden, width) < 128:
+    if not hopper or not aligned or min(hidden, width) < LEAST_TUNED_WIDTH:
         return PORTABLE_FP8 if fp8 else PORTABLE
     if fp8:
         return HOPPER_FP8
