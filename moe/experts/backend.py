@@ -79,7 +79,7 @@ def _choose_for_fp8(name: str, workload: Workload) -> tuple[str, str]:
         runs = "backend=triton will run it here" if BACKENDS["triton"].unsupported_reason(workload) is None else None
         raise UserError(
             f"backend={chosen} cannot run trainer.precision=fp8: it {why}\n"
-            f"Set trainer.precision=bf16. Or keep FP8: {runs or 'backend=reference emulates it, slowly'}."
+            f"{runs or 'backend=reference emulates it, slowly'}. Or take backend=auto without FP8."
         )
     return chosen, reason
 

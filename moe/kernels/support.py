@@ -5,10 +5,13 @@ import importlib.util
 
 import torch
 
+_AMPERE = "8.0 or later (Ampere: A100, RTX 30)"
+_FP8 = "8.9 or later for FP8 (H100, L40S, RTX 40)"
 
-def triton_unsupported_reason(device: torch.device) -> str | None:
+
+def triton_unsupported_reason(device: torch.device, capability: str = _AMPERE) -> str | None:
     """Why the kernels cannot run on `device`, as words that follow "it"; None if they can."""
-    need = "needs an NVIDIA GPU of compute capability 8.0 or later (Ampere: A100, RTX 30)"
+    need = f"needs an NVIDIA GPU of compute capability {capability}"
     if device.type != "cuda" or torch.version.hip:
         return f"{need}, and this run is on {'an AMD GPU' if device.type == 'cuda' else f'the {device.type.upper()}'}."
     major, minor = torch.cuda.get_device_capability(device)
@@ -21,12 +24,11 @@ def triton_unsupported_reason(device: torch.device) -> str | None:
 
 def fp8_unsupported_reason(device: torch.device) -> str | None:
     """Likewise for the FP8 kernels."""
-    if reason := triton_unsupported_reason(device):
+    if reason := triton_unsupported_reason(device, _FP8):
         return reason
     major, minor = torch.cuda.get_device_capability(device)
     if (major, minor) < (8, 9):
-        name = torch.cuda.get_device_name(device)
-        return f"needs compute capability 8.9 or later for FP8 (H100, L40S, RTX 40), and {name} has {major}.{minor}."
+        return f"needs compute capability {_FP8}, and {torch.cuda.get_device_name(device)} has {major}.{minor}."
     return None
 
 
