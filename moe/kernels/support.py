@@ -5,30 +5,26 @@ import importlib.util
 
 import torch
 
-_AMPERE = "8.0 or later (Ampere: A100, RTX 30)"
-_FP8 = "8.9 or later for FP8 (H100, L40S, RTX 40)"
 
-
-def triton_unsupported_reason(device: torch.device, capability: str = _AMPERE) -> str | None:
+def triton_unsupported_reason(device: torch.device) -> str | None:
     """Why the kernels cannot run on `device`, as words that follow "it"; None if they can."""
-    need = f"needs an NVIDIA GPU of compute capability {capability}"
-    if device.type != "cuda" or torch.version.hip:
-        return f"{need}, and this run is on {'an AMD GPU' if device.type == 'cuda' else f'the {device.type.upper()}'}."
-    major, minor = torch.cuda.get_device_capability(device)
-    if major < 8:
-        return f"{need}, and {torch.cuda.get_device_name(device)} has {major}.{minor}."
-    if not _has_triton():
-        return "needs Triton, which is not installed. PyTorch's CUDA build for Linux brings it."
-    return None
+    return _unsupported_reason(device, (8, 0), "(Ampere: A100, RTX 30)")
 
 
 def fp8_unsupported_reason(device: torch.device) -> str | None:
     """Likewise for the FP8 kernels."""
-    if reason := triton_unsupported_reason(device, _FP8):
-        return reason
+    return _unsupported_reason(device, (8, 9), "for FP8 (H100, L40S, RTX 40)")
+
+
+def _unsupported_reason(device: torch.device, least: tuple[int, int], detail: str) -> str | None:
+    need = f"needs an NVIDIA GPU of compute capability {least[0]}.{least[1]} or later {detail}"
+    if device.type != "cuda" or torch.version.hip:
+        return f"{need}, and this run is on {'an AMD GPU' if device.type == 'cuda' else f'the {device.type.upper()}'}."
     major, minor = torch.cuda.get_device_capability(device)
-    if (major, minor) < (8, 9):
-        return f"needs compute capability {_FP8}, and {torch.cuda.get_device_name(device)} has {major}.{minor}."
+    if (major, minor) < least:
+        return f"{need}, and {torch.cuda.get_device_name(device)} has {major}.{minor}."
+    if not _has_triton():
+        return "needs Triton, which is not installed. PyTorch's CUDA build for Linux brings it."
     return None
 
 

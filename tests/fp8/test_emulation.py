@@ -97,7 +97,7 @@ def test_the_layer_warns_of_narrow_experts_and_refuses_other_precisions():
         ("auto", "cuda", (8, 0), torch.bfloat16, "backend=triton cannot(.|\n)*GPU has 8.0(.|\n)*backend=reference"),
         ("auto", "cuda", (9, 0), torch.float32, "not from torch.float32"),
         ("auto", "meta", None, torch.bfloat16, "needs an NVIDIA GPU"),
-        ("triton", "cpu", None, torch.bfloat16, "8.9 or later.*on the CPU(.|\n)*backend=auto without FP8"),
+        ("triton", "cpu", None, torch.bfloat16, "8.9 or later.*this run is on the CPU(.|\n)*backend=auto without FP8"),
         ("triton", "cuda", (7, 5), torch.bfloat16, "8.9 or later.*GPU has 7.5"),
         ("grouped_mm", "cpu", None, torch.bfloat16, "backend=grouped_mm cannot run trainer.precision=fp8"),
         ("sonicmoe", "cuda", (9, 0), torch.bfloat16, "has no FP8(.|\n)*backend=triton will run"),
